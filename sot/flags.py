@@ -1,0 +1,226 @@
+"""The flags: typed environment variables, each with a guard that overrides it.
+
+The environment is read live. Guards hold for the whole process, so they reach worker threads.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ContextDecorator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from sot.report import logger
+
+T = TypeVar("T")
+
+
+class Flag(Generic[T]):
+    """One setting. Its value is the newest open guard's, else the variable's, else the default."""
+
+    def __init__(self, name: str, default: T, parse: Callable[[Any], T], accepts: str) -> None:
+        self.name = name
+        self.default = default
+        self.accepts = accepts
+        self._parse = parse
+        self._overrides: dict[object, T] = {}
+
+    def __repr__(self) -> str:
+        return f"<flag {self.name}>"
+
+    def get(self) -> T:
+        """Return the value in force. An empty variable counts as unset."""
+        if overrides := list(self._overrides.values()):
+            return overrides[-1]
+        text = os.environ.get(self.name, "").strip()
+        return self._checked(text) if text else self.default
+
+    def guard(self, value: T | str) -> "Guard[T]":
+        """Override the flag inside a `with` block, or during each call of a decorated function."""
+        return Guard(self, self._checked(value))
+
+    def _checked(self, value: object) -> T:
+        try:
+            return self._parse(value)
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(f"{self.name} must be {self.accepts}, not {value!r}") from None
+
+
+class Guard(ContextDecorator, Generic[T]):
+    """A re-entrant context manager and decorator that gives a flag one value."""
+
+    def __init__(self, flag: Flag[T], value: T) -> None:
+        self._flag = flag
+        self._value = value
+        self._tokens: list[object] = []
+
+    def __enter__(self) -> None:
+        token = object()
+        self._tokens.append(token)
+        self._flag._overrides[token] = self._value
+        self._announce()
+
+    def __exit__(self, *error: object) -> None:
+        # A guard removes only its own override, because threads leave guards in any order.
+        del self._flag._overrides[self._tokens.pop()]
+        self._announce()
+
+    def _announce(self) -> None:
+        _forget_settings()
+        if self._flag is SOT_LOG_LEVEL:
+            _apply_log_level()
+
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+
+def _switch(name: str, default: bool) -> Flag[bool]:
+    accepts = "1, true, yes or on, or 0, false, no or off"
+    return Flag(name, default, lambda value: _TRUTH[str(value).lower()], accepts)
+
+
+def _count(name: str, default: int, least: int = 0) -> Flag[int]:
+    def parse(value: object) -> int:
+        if (number := int(str(value))) < least:
+            raise ValueError
+        return number
+
+    return Flag(name, default, parse, f"a whole number, {least} or more")
+
+
+def _level(value: object) -> int | None:
+    if value is None:
+        return None
+    levels = logging.getLevelNamesMapping()
+    known = {key: levels[n.upper()] for n in _LEVELS for key in (n, str(levels[n.upper()]))}
+    return known[str(value).lower()]
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise TypeError
+    return value
+
+
+def _folder(value: Any) -> Path:
+    if not os.fspath(value):
+        raise ValueError
+    return Path(os.path.expanduser(value))
+
+
+_USER_CACHE = _folder(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+MIN_GRAPH_SIZE = _count("MIN_GRAPH_SIZE", 10)
+STRICT_MODE = _switch("STRICT_MODE", False)
+SOT_LOG_LEVEL = Flag("SOT_LOG_LEVEL", None, _level, f"one of {', '.join(_LEVELS)}")
+SOT_BACKEND = Flag("SOT_BACKEND", "auto", _name, "the name of a backend")
+SOT_CACHE_SIZE = _count("SOT_CACHE_SIZE", 32, least=1)
+SOT_CACHE_DIR = Flag("SOT_CACHE_DIR", _USER_CACHE / "dy2st", _folder, "the path of a folder")
+SOT_REPLAY_MEMORY = _count("SOT_REPLAY_MEMORY", 1024)
+SOT_ALLOW_DYNAMIC_SHAPE = _switch("SOT_ALLOW_DYNAMIC_SHAPE", True)
+ENABLE_TO_STATIC = _switch("ENABLE_TO_STATIC", True)
+
+min_graph_size_guard = MIN_GRAPH_SIZE.guard
+strict_mode_guard = STRICT_MODE.guard
+log_level_guard = SOT_LOG_LEVEL.guard
+backend_guard = SOT_BACKEND.guard
+cache_size_guard = SOT_CACHE_SIZE.guard
+cache_dir_guard = SOT_CACHE_DIR.guard
+replay_memory_guard = SOT_REPLAY_MEMORY.guard
+allow_dynamic_shape_guard = SOT_ALLOW_DYNAMIC_SHAPE.guard
+enable_to_static_guard = ENABLE_TO_STATIC.guard
+
+
+class _LastResort(logging.Handler):
+    """Writes to stderr when the program has no log handler of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
+            print(self.format(record), file=sys.stderr)
+
+
+_handler = _LastResort()
+_level_before = logging.NOTSET
+
+
+def _apply_log_level() -> None:
+    """Make the logger follow SOT_LOG_LEVEL. While that is unset, the logger is the program's."""
+    global _level_before
+    level, taken = SOT_LOG_LEVEL.get(), _handler in logger.handlers
+    if level is not None:
+        if not taken:
+            _level_before = logger.level
+            logger.addHandler(_handler)
+        logger.setLevel(level)
+    elif taken:
+        logger.removeHandler(_handler)
+        logger.setLevel(_level_before)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Settings:
+    """The flags that cached code depends on. Equal values are one object."""
+
+    min_graph_size: int
+    strict: bool
+    backend: str
+    cache_size: int
+    allow_dynamic_shape: bool
+    enabled: bool
+
+
+_FIELDS = (
+    MIN_GRAPH_SIZE,
+    STRICT_MODE,
+    SOT_BACKEND,
+    SOT_CACHE_SIZE,
+    SOT_ALLOW_DYNAMIC_SHAPE,
+    ENABLE_TO_STATIC,
+)
+_WATCHED = (*_FIELDS, SOT_LOG_LEVEL)
+_interned: dict[tuple[Any, ...], Settings] = {}
+
+# os.environ encodes the key and raises internally on each miss, about a microsecond per name.
+# The dictionary behind it is fifty times faster to ask.
+_raw: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
+_encode = getattr(os.environ, "encodekey", str) if _raw is not os.environ else str
+_KEYS = tuple(_encode(flag.name) for flag in _WATCHED)
+_raw_keys, _raw_items = _raw.keys(), _raw.items()
+
+# The settings, with the variables that were unset and set when they were read. A change of
+# guards replaces the list, so a slower thread can only fill a list that nobody reads any more.
+_Reading = tuple[tuple[Any, ...], tuple[tuple[Any, Any], ...], Settings]
+_latest: list[_Reading] = []
+
+
+def settings() -> Settings:
+    """Return the settings in force. Every wrapped call asks, so the unchanged case is lean."""
+    for unset, present, known in _latest:
+        if _raw_keys.isdisjoint(unset):
+            for item in present:
+                if item not in _raw_items:
+                    break
+            else:
+                return known
+    return _read_settings()
+
+
+def _read_settings() -> Settings:
+    latest = _latest
+    entries = [(key, _raw.get(key)) for key in _KEYS]
+    values = tuple(flag.get() for flag in _FIELDS)
+    result = _interned.setdefault(values, Settings(*values))
+    _apply_log_level()
+    unset = tuple(key for key, value in entries if value is None)
+    latest[:] = [(unset, tuple(item for item in entries if item[1] is not None), result)]
+    return result
+
+
+def _forget_settings() -> None:
+    global _latest
+    _latest = []
