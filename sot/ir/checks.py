@@ -1,0 +1,11 @@
+"""Check nodes: what a graph assumes about scalars that it derives from sizes."""
+
+
+class CheckFailed(Exception):
+    """A value differs from the one that the graph was traced for."""
+
+
+def check(value: object, expected: object) -> None:
+    """Raise `CheckFailed` unless type and value are equal."""
+    if type(value) is not type(expected) or value != expected:
+        raise CheckFailed(f"expected {expected!r}, found {value!r}")

@@ -1,0 +1,20 @@
+"""The graph nodes that switch grad mode and autocast."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sot import private_torch
+
+MODE_SWITCHES: frozenset[Callable[..., Any]] = frozenset(
+    {
+        private_torch.set_grad_enabled,
+        torch.set_autocast_enabled,
+        torch.set_autocast_dtype,
+        torch.set_autocast_cache_enabled,
+        torch.autocast_increment_nesting,
+        torch.autocast_decrement_nesting,
+        torch.clear_autocast_cache,
+    }
+)

@@ -1,0 +1,106 @@
+"""A run of a graph's nodes, and the Python function that executes it in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from sot.ir.source import FunctionWriter, Name
+from sot.report import Place
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Nodes of one `fx.Graph`, which is never edited, so errors name the tracer's own nodes."""
+
+    inputs: Sequence[Node]
+    nodes: Sequence[Node]
+    outputs: Sequence[Any]
+    """Nodes and constants."""
+
+    @classmethod
+    def whole(cls, graph_module: GraphModule) -> "Subgraph":
+        *nodes, output = graph_module.graph.nodes
+        return cls(
+            [node for node in nodes if node.op == "placeholder"],
+            [node for node in nodes if node.op != "placeholder"],
+            tuple(output.args[0]),
+        )
+
+    @property
+    def place(self) -> Place | None:
+        return next((node.meta["place"] for node in self.nodes if "place" in node.meta), None)
+
+    def results(self) -> list[Node]:
+        """The nodes that the outputs mention."""
+        found: list[Node] = []
+        map_arg(tuple(self.outputs), found.append)
+        return found
+
+    def part(self, nodes: Sequence[Node]) -> "Subgraph":
+        """Cut out consecutive nodes, with what they read and what later nodes read of them."""
+        inside = set(nodes)
+        inputs = {arg: None for node in nodes for arg in node.all_input_nodes if arg not in inside}
+        return Subgraph(list(inputs), nodes, [n for n in nodes if not inside.issuperset(n.users)])
+
+
+Step = Node | tuple[Subgraph, Callable[..., Any]]
+"""A node to call, or a part of the graph together with a callable that stands in for it."""
+
+
+def last_uses(steps: Sequence[Step], kept: Sequence[Node]) -> list[list[Node]]:
+    """For each step, the values that nothing needs after it."""
+    seen, dead = set(kept), []
+    for step in reversed(steps):
+        if isinstance(step, Node):
+            touched = [step, *step.all_input_nodes]
+        else:
+            touched = [*step[0].outputs, *step[0].inputs]
+        dead.append([node for node in touched if node not in seen])
+        seen.update(touched)
+    return dead[::-1]
+
+
+def to_function(
+    subgraph: Subgraph,
+    steps: Sequence[Step] | None = None,
+    known: Mapping[Node, Any] | None = None,
+) -> Callable[..., tuple[Any, ...]]:
+    """Return a function of the inputs that runs `steps` (by default the nodes), freeing as it goes.
+
+    Nodes in `known` are replaced by their values.
+    """
+    steps = subgraph.nodes if steps is None else steps
+    constants = known or {}
+
+    def refer(node: Node) -> Any:
+        return constants[node] if node in constants else _variable(node)
+
+    writer = FunctionWriter("graph", map(_variable, subgraph.inputs))
+    for step, dead in zip(steps, last_uses(steps, subgraph.results()), strict=True):
+        if isinstance(step, Node):
+            text = f"{_variable(step)} = {_call(writer, step, refer)}"
+        else:
+            part, callee = step
+            call = writer.call(writer.constant(callee), map(refer, part.inputs), {})
+            text = f"[{', '.join(map(_variable, part.outputs))}] = {call}"
+        if freed := [_variable(node) for node in dead if node not in constants]:
+            text += f"; del {', '.join(freed)}"
+        writer.line(text, step if isinstance(step, Node) else None)
+    writer.line(f"return {writer.expression(map_arg(tuple(subgraph.outputs), refer))}")
+    return writer.build()
+
+
+def _variable(node: Node) -> Name:
+    return Name(f"v_{node.name}")
+
+
+def _call(writer: FunctionWriter, node: Node, refer: Callable[[Node], Any]) -> str:
+    args, kwargs = map_arg(node.args, refer), map_arg(node.kwargs, refer)
+    if node.op == "call_function":
+        return writer.call(writer.constant(node.target), args, kwargs)
+    if node.op == "call_method":
+        return writer.call(f"({writer.expression(args[0])}).{node.target}", args[1:], kwargs)
+    raise ValueError(f"a traced graph has no {node.op} nodes, but {node.name} is one")
