@@ -7,7 +7,7 @@ result and does nothing after it. The executor can therefore inline it or run it
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from types import CodeType
 from typing import Any, NamedTuple
@@ -113,3 +113,5 @@ class Program:
     instructions: list[Instruction]
     slot_names: tuple[str, ...]
     """Locals, cells and free variables, in CPython's order."""
+    derived: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """Liveness, resume code and stub code, made on demand and dropped with the program."""

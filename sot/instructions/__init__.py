@@ -1,0 +1,38 @@
+"""Everything that depends on the Python version: decoding, liveness, resuming and stub frames."""
+
+from sot.instructions import semantics
+from sot.instructions.decoder import decode
+from sot.instructions.flow import live_slots
+from sot.instructions.opcodes import (
+    GLOBALS,
+    Apply,
+    FrameGlobals,
+    Handler,
+    Instruction,
+    Literal,
+    Op,
+    Program,
+)
+from sot.instructions.resuming import NULL, resume, resume_generator, resumer
+from sot.instructions.stubs import stub_code
+from sot.instructions.versions import SUPPORTED
+
+__all__ = [
+    "GLOBALS",
+    "NULL",
+    "SUPPORTED",
+    "Apply",
+    "FrameGlobals",
+    "Handler",
+    "Instruction",
+    "Literal",
+    "Op",
+    "Program",
+    "decode",
+    "live_slots",
+    "resume",
+    "resume_generator",
+    "resumer",
+    "semantics",
+    "stub_code",
+]
