@@ -13,7 +13,7 @@ _PATTERN_HEAD = "class" if VERSION >= (3, 12) else "type"
 def class_name(cls: type) -> str:
     """The C-level name of a class, such as `collections.deque`, which no attribute gives."""
     try:
-        bool.__new__(cls)  # type: ignore[type-var]
+        bool.__new__(cls)
     except TypeError as error:
         return str(error).removeprefix("bool.__new__(").partition("): ")[0]
     return "bool"

@@ -22,7 +22,9 @@ _PUSHES = frozenset(
         *(Op.LOAD_GLOBAL, Op.RETURN_GENERATOR, Op.PUSH_EXC_INFO),
     }
 )
-_POPS = frozenset({Op.POP_TOP, Op.STORE_FAST, Op.STORE_DEREF, Op.STORE_GLOBAL, Op.IS, Op.POP_EXCEPT})
+_POPS = frozenset(
+    {Op.POP_TOP, Op.STORE_FAST, Op.STORE_DEREF, Op.STORE_GLOBAL, Op.IS, Op.POP_EXCEPT}
+)
 _OTHER_EFFECTS: dict[Op, Callable[[Any], int]] = {
     Op.APPLY: lambda apply: 1 - apply.pops,
     Op.CALL: lambda arg: -1 - arg[0],

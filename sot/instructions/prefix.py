@@ -53,7 +53,9 @@ class _Assembler:
         self.emit("POP_TOP")
 
 
-def build_resume_code(program: Program, index: int, state: State, nulls: tuple[bool, ...]) -> CodeType:
+def build_resume_code(
+    program: Program, index: int, state: State, nulls: tuple[bool, ...]
+) -> CodeType:
     """Code that takes over at instruction `index`.
 
     Its last free variable must hold a list of: the handled exception or None, the slots that are

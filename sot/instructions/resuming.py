@@ -64,7 +64,7 @@ def resume_generator(
     generator.__qualname__ = qualname
     if state == "suspended":
         next(generator)
-    return generator  # type: ignore[no-any-return]
+    return generator
 
 
 def _make_function(

@@ -16,7 +16,7 @@ from sot.instructions.versions import VERSION
 _SEQUENCE_FLAG = 1 << 5
 _MAPPING_FLAG = 1 << 6
 _MATCH_SELF_FLAG = 1 << 22
-_ANY_KEY_ERROR_IS_A_DUPLICATE = VERSION >= (3, 12)
+_CHAINED_KEY_ERROR_ESCAPES = VERSION < (3, 12)
 
 
 class Sentinel:
@@ -74,7 +74,7 @@ def _take(iterator: Iterator[Any], count: int) -> list[Any]:
 
 def _iterate_to_unpack(value: Any) -> Iterator[Any]:
     try:
-        return iter(value)  # type: ignore[no-any-return]
+        return iter(value)
     except TypeError:
         if not _has_no_way_to_iterate(value):
             raise
@@ -112,7 +112,7 @@ def send(receiver: Any, value: Any) -> tuple[bool, Any]:
 
 
 def build_map(*keys_and_values: Any) -> dict[Any, Any]:
-    result = dict()  # noqa: C408
+    result = dict()
     for position in range(0, len(keys_and_values), 2):
         result[keys_and_values[position]] = keys_and_values[position + 1]
     return result
@@ -157,26 +157,19 @@ def dict_update(target: dict[Any, Any], mapping: Any) -> None:
 def dict_merge(target: dict[Any, Any], mapping: Any, function: Any) -> None:
     """Add `**mapping` to the keyword arguments of a call of `function`."""
     try:
-        duplicate = _merge_until_duplicate(target, mapping)
-        if duplicate is DONE:
-            return
-        problem = f"got multiple values for keyword argument '{duplicate!s}'"
+        as_dict = _is_read_as_dict(mapping)
+        for key in dict.keys(mapping) if as_dict else _keys(mapping):
+            if key in target:
+                raise KeyError(key)
+            target[key] = dict.__getitem__(mapping, key) if as_dict else mapping[key]
+        return
     except AttributeError:
         problem = f"argument after ** must be a mapping, not {errors.type_name(mapping)}"
     except KeyError as error:
-        if not _ANY_KEY_ERROR_IS_A_DUPLICATE or len(error.args) != 1:
+        if len(error.args) != 1 or (_CHAINED_KEY_ERROR_ESCAPES and error.__context__ is not None):
             raise
         problem = f"got multiple values for keyword argument '{error.args[0]!s}'"
     raise TypeError(f"{errors.function_name(function)} {problem}")
-
-
-def _merge_until_duplicate(target: dict[Any, Any], mapping: Any) -> Any:
-    as_dict = _is_read_as_dict(mapping)
-    for key in dict.keys(mapping) if as_dict else _keys(mapping):
-        if key in target:
-            return key
-        target[key] = dict.__getitem__(mapping, key) if as_dict else mapping[key]
-    return DONE
 
 
 def _is_read_as_dict(mapping: Any) -> bool:
@@ -226,7 +219,9 @@ def context_method(manager: Any, name: str) -> Any:
     return method
 
 
-def load_super_attr(super_callable: Any, cls: Any, self: Any, name: str, two_arguments: bool) -> Any:
+def load_super_attr(
+    super_callable: Any, cls: Any, self: Any, name: str, two_arguments: bool
+) -> Any:
     if two_arguments or super_callable is super:
         return getattr(super_callable(cls, self), name)
     return getattr(super_callable(), name)
@@ -369,4 +364,4 @@ def _positional_attributes(cls: type, count: int) -> tuple[Any, ...]:
         raise TypeError(f"{owner}.__match_args__ must be a tuple (got {kind})")
     if count > allowed:
         raise errors.too_many_subpatterns(cls, allowed, count)
-    return names[:count]  # type: ignore[no-any-return]
+    return names[:count]

@@ -14,7 +14,8 @@ _LOAD_CONST = dis.opmap["LOAD_CONST"]
 
 
 def _stub(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return call(*args, **kwargs)
+    # Some C callables, such as string.templatelib.Template, refuse even an empty `**`.
+    return call(*args, **kwargs) if kwargs else call(*args)
 
 
 _TEMPLATE = _stub.__code__
