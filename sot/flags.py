@@ -186,7 +186,7 @@ _WATCHED = (*_FIELDS, SOT_LOG_LEVEL)
 _interned: dict[tuple[Any, ...], Settings] = {}
 
 # os.environ encodes the key and raises internally on each miss, about a microsecond per name.
-# The dictionary behind it is fifty times faster to ask.
+# The dictionary behind it does neither.
 _raw: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _encode = getattr(os.environ, "encodekey", str) if _raw is not os.environ else str
 _KEYS = tuple(_encode(flag.name) for flag in _WATCHED)
@@ -213,7 +213,7 @@ def settings() -> Settings:
 def _read_settings() -> Settings:
     latest = _latest
     entries = [(key, _raw.get(key)) for key in _KEYS]
-    values = tuple(flag.get() for flag in _FIELDS)
+    values: tuple[Any, ...] = tuple(flag.get() for flag in _FIELDS)
     result = _interned.setdefault(values, Settings(*values))
     _apply_log_level()
     unset = tuple(key for key, value in entries if value is None)

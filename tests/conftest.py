@@ -1,0 +1,17 @@
+"""What holds for the whole suite: strict mode, and GPU tests only where there is a GPU."""
+
+import os
+
+import pytest
+import torch
+
+# Set in the environment so that it reaches subprocesses, and a test's own guard overrides it.
+os.environ["STRICT_MODE"] = "1"
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers already fill the cores.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
