@@ -1,0 +1,132 @@
+"""`to_static`, and the switches that keep code out of it."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType, ModuleType
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from dy2st.input_spec import Spec, checked_specs
+from dy2st.wrappers import Backend, Options, StaticForward, StaticFunction, unwrap
+from sot.flags import ENABLE_TO_STATIC
+from sot.runtime import Entry, ignore_modules, never_trace
+
+T = TypeVar("T")
+
+
+@overload
+def to_static(
+    target: None = None,
+    *,
+    input_spec: Sequence[Spec] | None = None,
+    backend: Backend | None = None,
+    full_graph: bool = False,
+) -> Callable[[T], T]: ...
+
+
+@overload
+def to_static(
+    target: T,
+    *,
+    input_spec: Sequence[Spec] | None = None,
+    backend: Backend | None = None,
+    full_graph: bool = False,
+) -> T: ...
+
+
+def to_static(
+    target: Any = None,
+    *,
+    input_spec: Sequence[Spec] | None = None,
+    backend: Backend | None = None,
+    full_graph: bool = False,
+    **unknown: Any,
+) -> Any:
+    """Trace a function, method or module on its first call, and replay its graphs afterwards.
+
+    A module is changed in place and returned. Without a target, the result is a decorator.
+
+    Args:
+        input_spec: One `InputSpec` per tensor argument. Every call is checked against it.
+        backend: A backend's name, or a callable `(graph_module, example_inputs) -> callable`.
+            The default is the flag SOT_BACKEND.
+        full_graph: Must be False.
+    """
+    if unknown:
+        raise TypeError(
+            f"to_static() has no keyword {', '.join(map(repr, unknown))}. "
+            "The valid ones are input_spec, backend and full_graph."
+        )
+    if full_graph:
+        raise NotImplementedError(
+            "to_static(full_graph=True) needs AST mode, which dy2st does not have. "
+            "Leave it out to trace with graph breaks; sot.stats().records lists them."
+        )
+    options = Options(None if input_spec is None else checked_specs(input_spec), backend)
+    if target is not None:
+        return _wrap(target, options)
+    Entry(backend)  # A bad backend is reported at the line that names it.
+    return lambda target: _wrap(target, options)
+
+
+def _wrap(target: Any, options: Options) -> Any:
+    if isinstance(target, nn.Module):
+        StaticForward.install(target, options)
+        return target
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(_wrap(target.__func__, options))
+    if isinstance(target, property) and target.fget is not None:
+        return target.getter(_wrap(target.fget, options))
+    _require_function(target, "to_static", "a function, a method or a module")
+    function, earlier = unwrap(target)
+    return StaticFunction(function, options.over(earlier))
+
+
+@overload
+def not_to_static(function: None = None) -> Callable[[T], T]: ...
+
+
+@overload
+def not_to_static(function: T) -> T: ...
+
+
+def not_to_static(function: Any = None) -> Any:
+    """Mark a function so that it is never traced. Each call of it is a graph break."""
+    if function is None:
+        return not_to_static
+    inner = function.fget if isinstance(function, property) else function
+    if isinstance(inner, staticmethod | classmethod):
+        inner = inner.__func__
+    if isinstance(inner, nn.Module):
+        raise TypeError("not_to_static() takes a function. For a module, mark its class's forward.")
+    _require_function(inner, "not_to_static", "a function or a method")
+    inner, _ = unwrap(inner)
+    never_trace(inner.__func__ if isinstance(inner, MethodType) else inner)
+    return function
+
+
+def _require_function(target: object, caller: str, wanted: str) -> None:
+    if isinstance(target, type):
+        raise TypeError(f"{caller}() takes {wanted}, not the class {target.__name__}.")
+    if not callable(target):
+        raise TypeError(f"{caller}() takes {wanted}, not {type(target).__name__}.")
+
+
+def ignore_module(modules: ModuleType | Iterable[ModuleType]) -> None:
+    """Never trace the functions of these Python modules. Each call of one is a graph break."""
+    listed: list[Any] = [modules]
+    if isinstance(modules, Iterable) and not isinstance(modules, str | nn.Module):
+        listed = list(modules)
+    for module in listed:
+        if not isinstance(module, ModuleType):
+            kind = type(module).__name__
+            raise TypeError(f"ignore_module() takes imported Python modules, not {kind}.")
+    ignore_modules(listed)
+
+
+def enable_to_static(enabled: bool) -> None:
+    """Switch every wrapper on or off, by setting the variable ENABLE_TO_STATIC."""
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enable_to_static() takes True or False, not {enabled!r}.")
+    os.environ[ENABLE_TO_STATIC.name] = str(int(enabled))
