@@ -1,0 +1,36 @@
+"""The demo and the documented examples run, and the API page names every export."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dy2st
+import dy2st.testing
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_demo_replays_the_tiny_decoder():
+    command = [sys.executable, ROOT / "examples" / "demo.py", "--offline"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"same as eager +yes", done.stdout)
+    assert re.search(r"graphs +1 \(0 breaks, 0 fallbacks\)", done.stdout)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flags.md"])
+def test_examples_run(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(blocks))
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("name", dy2st.__all__ + dy2st.testing.__all__)
+def test_export_is_documented(name):
+    assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Set up, then run the tests on every core. The arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bash tools/setup.sh
+exec .venv/bin/python -m pytest -q -n auto "$@"
