@@ -1,15 +1,200 @@
 """The private torch APIs that backends use. Each has a test that runs on every release."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
 import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_Key, _KeySet = _C.DispatchKey, _C.DispatchKeySet
 
 set_grad_enabled = torch._C._set_grad_enabled
+foreach_copy = torch._foreach_copy_
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
 
 
-def lookup_compiler(name: str):  # type: ignore[no-untyped-def]
+# Operators
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    written: bool
+    keyword_only: bool
+
+
+@cache
+def arguments(op: Operator) -> list[Argument]:
+    return [
+        Argument(a.name, str(a.type), bool(a.alias_info and a.alias_info.is_write), a.kwarg_only)
+        for a in op._schema.arguments
+    ]
+
+
+def returns_one_tensor(op: Operator) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
+def qualified_name(op: Operator) -> tuple[str, str]:
+    """For example ("aten::add", "Tensor")."""
+    return op._schema.name, op._schema.overload_name
+
+
+def packet_name(packet: OperatorPacket) -> str:
+    return packet._qualified_op_name
+
+
+def entry_point(op: Operator) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return op._op
+
+
+# Tensors
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd regards this one as a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are not simply those in its storage."""
+    return bool(
+        tensor._is_zerotensor()
+        or _C._functorch.is_functorch_wrapped_tensor(tensor)
+        or _C._functorch.is_legacy_batchedtensor(tensor)
+        or torch._is_functional_tensor(tensor)
+    )
+
+
+def generator_identity(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+# Dispatch
+
+
+def interposed_mode() -> str | None:
+    """Name what, if anything, stands between this thread's torch calls and their kernels."""
+    if _C._len_torch_dispatch_stack():
+        return "a dispatch mode"
+    if _C._is_torch_function_mode_enabled():
+        return "a torch function mode"
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return "torch.jit.trace" if _C._get_tracing_state() else None
+
+
+class Interceptor:
+    """Inside `with`, this thread's ATen calls go to `intercept`.
+
+    Unlike `TorchDispatchMode`, it imports no compiler and sets no process-wide flag.
+    """
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.intercept(op, args, kwargs or {})
+
+    def __enter__(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def composites_expanded() -> Iterator[None]:
+    """Send inference tensors through autograd's layer too, where composite operators expand."""
+    included = _C._dispatch_tls_local_include_set() | _KeySet(_Key.AutogradCPU)
+    excluded = _C._dispatch_tls_local_exclude_set().remove(_Key.AutogradFunctionality)
+    with _C._ForceDispatchKeyGuard(included, excluded):
+        yield
+
+
+_ABOVE_KERNELS = (
+    _KeySet(_Key.AutogradFunctionality)
+    | _KeySet(_Key.ADInplaceOrView)
+    | _KeySet(_Key.AutocastCPU)
+    | _KeySet(_Key.AutocastCUDA)
+)
+
+
+def kernels_only() -> AbstractContextManager[None]:
+    """Skip autograd, view tracking, version counters and autocast."""
+    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+
+
+_SWITCHES = (
+    _C._get_deterministic_algorithms,
+    _C._get_mkldnn_enabled,
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_benchmark,
+    _C._get_cudnn_deterministic,
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_math_sdp_allow_fp16_bf16_reduction,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_accumulation,
+)
+
+
+def kernel_switches() -> tuple[Any, ...]:
+    """The process-wide settings that select kernels."""
+    precisions = [_C._get_fp32_precision_getter("cuda", op) for op in ("matmul", "conv", "rnn")]
+    return (*[read() for read in _SWITCHES], *precisions, *_C._get_sdp_priority_order())
+
+
+# CUDA. CPU builds lack these functions.
+
+
+def clear_cublas_workspaces() -> None:
+    if clear := getattr(_C, "_cuda_clearCublasWorkspaces", None):
+        clear()
+
+
+def abandon_pool(device: int, pool: Any) -> None:
+    """Do the allocator's part of a `capture_end` that raised."""
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        try:
+            getattr(_C, name)(device, pool)
+        except (AttributeError, RuntimeError):
+            continue  # some releases have done this step themselves
+
+
+# Building against torch, and torch.compile's backends
+
+
+def uses_cxx11_abi() -> bool:
+    return bool(_C._GLIBCXX_USE_CXX11_ABI)
+
+
+@contextmanager
+def fake_tensors() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """Run operators on shapes alone. Gives the function that makes a tensor's stand-in."""
+    from torch._subclasses import FakeTensorMode  # slow to use
+
+    with FakeTensorMode() as mode:
+        yield mode.from_tensor
+
+
+def lookup_compiler(name: str) -> Callable[..., Any]:
     from torch._dynamo import lookup_backend  # slow to import
 
     return lookup_backend(name)
-
-
-def compiler_names() -> list[str]:
-    return list(torch.compiler.list_backends(exclude_tags=()))

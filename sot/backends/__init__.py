@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
+from sot.backends.compilers import NamedCompiler
+from sot.backends.replay import choice, native
 from sot.ir.source import blame
 from sot.ir.subgraph import Subgraph, to_function
 
@@ -18,17 +21,23 @@ def eager(graph_module: GraphModule, inputs: list[Any]) -> Callable[..., tuple[A
     return to_function(Subgraph.whole(graph_module))
 
 
-_OURS: dict[str, Backend] = dict.fromkeys(("auto", "eager", "hostgraph", "cudagraph"), eager)
+_by_name: dict[str, Backend] = {**choice.BACKENDS, "eager": eager}
 
 
 def resolve(spec: str | Backend) -> Backend:
-    """Return the backend that a name or a callable stands for."""
+    """Return the backend that a name or a callable stands for, the same object each time."""
     if callable(spec):
         return spec
-    if spec in _OURS:
-        return _OURS[spec]
-    raise ValueError(f"unknown backend {spec!r}; valid names are {', '.join(_OURS)}")
+    if isinstance(spec, str) and spec in _by_name:
+        return _by_name[spec]
+    theirs = torch.compiler.list_backends(exclude_tags=())
+    if spec in theirs:
+        return _by_name.setdefault(spec, NamedCompiler(spec))
+    names = ", ".join(dict.fromkeys([*_by_name, *theirs]))
+    raise ValueError(f"unknown backend {spec!r}; give a callable or one of {names}")
 
 
 def settle() -> None:
-    """Wait for background builds."""
+    """Wait for the native runtime, if a graph has asked for it."""
+    if native.loader.wanted:
+        native.loader.settle()

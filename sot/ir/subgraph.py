@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from sot.ir.plan import map_leaves
 from sot.ir.source import FunctionWriter, Name
 from sot.report import Place
 
@@ -91,6 +92,28 @@ def to_function(
         writer.line(text, step if isinstance(step, Node) else None)
     writer.line(f"return {writer.expression(map_arg(tuple(subgraph.outputs), refer))}")
     return writer.build()
+
+
+def substitute(value: Any, values: Mapping[Node, Any]) -> Any:
+    """Replace nodes by their values. Unlike fx's own helper, it gives ordinary lists."""
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(*map_leaves(replace, (leaf.start, leaf.stop, leaf.step)))
+        return values[leaf] if isinstance(leaf, Node) else leaf
+
+    return map_leaves(replace, value)
+
+
+def arguments_of(node: Node, values: Mapping[Node, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    kwargs = {name: substitute(arg, values) for name, arg in node.kwargs.items()}
+    return substitute(node.args, values), kwargs
+
+
+def call_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
 
 
 def _variable(node: Node) -> Name:

@@ -1,0 +1,1 @@
+"""The replay layer and its drivers. `docs/replay.md` gives the tour."""

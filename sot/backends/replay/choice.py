@@ -1,0 +1,37 @@
+"""Which driver each of the replaying backends uses for a call's tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sot.backends.replay import cuda
+from sot.backends.replay.driver import Driver, Refusal
+from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.host import HostDriver
+from sot.backends.replay.layer import ReplayBackend
+
+_HOST = HostDriver()
+
+
+def _host(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    if tensors and not any(tensor.is_cpu for tensor in tensors):
+        return Refusal("device", f"no input is on the CPU, but on {tensors[0].device}")
+    return _HOST
+
+
+def _cuda(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return GraphDriver(cuda.device(tensor.device.index))
+    return Refusal("device", "no input is on a CUDA device")
+
+
+def _by_device(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    return _cuda(tensors) if any(tensor.is_cuda for tensor in tensors) else _host(tensors)
+
+
+BACKENDS = {
+    "auto": ReplayBackend(_by_device, forced=False),
+    "hostgraph": ReplayBackend(_host, forced=True),
+    "cudagraph": ReplayBackend(_cuda, forced=True),
+}

@@ -1,0 +1,66 @@
+"""What the replay layer asks of a driver."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from sot.ir.plan import Kernel, Plan
+
+T = TypeVar("T")
+
+
+class Refusal(NamedTuple):
+    """Why something runs eagerly."""
+
+    code: str
+    reason: str
+
+
+class Refused(Exception):
+    """A plan cannot be replayed after all. Nothing of the call has taken effect."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.refusal = Refusal(code, reason)
+
+
+class Replay(Protocol):
+    """A plan, ready to run."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds between calls."""
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        """Return the plan's outputs, or None, with nothing done, if this call must run eagerly."""
+
+
+class Driver(Protocol):
+    def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
+        """Say why this kernel cannot be replayed, if it cannot."""
+
+    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
+        """Whether a replay can be given a new number for this argument."""
+
+    def available(self) -> bool:
+        """Whether this thread may record now."""
+
+    def warm_up(self, function: Callable[[], T]) -> T:
+        """Make the one real call that is recorded."""
+
+    def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
+        """Whether replay is likely to beat calling the operators from Python."""
+
+    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        """`static` tells, for each input tensor, whether its address is likely to stay."""
+
+
+def foreign_device(
+    kernel: Kernel, plan: Plan, owns: Callable[[torch.device], bool]
+) -> Refusal | None:
+    """Object to a kernel that touches a device other than the driver's."""
+    for view in (*kernel.operands(), *filter(None, kernel.results)):
+        if not owns(device := plan.buffers[view.buffer].device):
+            return Refusal("device", f"{kernel.op} uses a tensor on another device, {device}")
+    return None

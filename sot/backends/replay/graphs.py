@@ -1,0 +1,300 @@
+"""Replay through device graphs, which freeze addresses: static buffers, copy-in and cloning out.
+
+Nothing here knows CUDA. A `GraphDevice` only captures and replays.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from sot import private_torch
+from sot.backends.replay import budget, graph_rules
+from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device
+from sot.backends.replay.python_replay import footprint, kernel_function, output_function
+from sot.ir.plan import Kernel, Plan, Slot, View, leaves, tensors_in
+
+T = TypeVar("T")
+Tensors = Sequence[torch.Tensor]
+
+_ALIGNMENT = 16
+_MOVES_BEFORE_COPYING = 2
+_MOST_ADDRESS_SETS = 256
+# Estimates, not measurements: a launch saved is worth about one extra kernel, or this much copying.
+_FEWEST_SAVED_LAUNCHES = 4
+_BYTES_PER_LAUNCH = 1 << 20
+
+
+class Graph(Protocol):
+    """It is destroyed with its last reference."""
+
+    def replay(self) -> None: ...
+
+
+class GraphDevice(Protocol):
+    def owns(self, device: torch.device) -> bool: ...
+
+    def is_capturing(self) -> bool:
+        """Whether the caller is inside a capture of its own."""
+
+    def warm_up(self, function: Callable[[], T]) -> T: ...
+
+    def capture(
+        self, function: Callable[[], T], generators: Sequence[torch.Generator]
+    ) -> tuple[Graph, T]:
+        """Record into the device's one pool, running no kernel. A failure raises `Refused`."""
+
+    def turn(self) -> AbstractContextManager[bool]:
+        """Take the pool for one call. Gives False if another thread has it."""
+
+
+@dataclass(frozen=True)
+class GraphDriver:
+    device: GraphDevice
+
+    def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
+        return foreign_device(kernel, plan, self.device.owns) or graph_rules.objection(kernel, plan)
+
+    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
+        return graph_rules.number_dtype(kernel, argument, plan) is not None
+
+    def available(self) -> bool:
+        return not self.device.is_capturing()
+
+    def warm_up(self, function: Callable[[], T]) -> T:
+        return self.device.warm_up(function)
+
+    def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
+        copied = [b for b in _read_inputs(plan) if not _is_static(plan, b, static)]
+        nbytes = sum(plan.buffers[buffer].nbytes for buffer in (*copied, *plan.bases))
+        saved = len(plan.kernels) - len(plan.bases) - bool(copied) - nbytes / _BYTES_PER_LAUNCH
+        return saved >= _FEWEST_SAVED_LAUNCHES
+
+    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        return GraphReplay(self.device, plan, static)
+
+
+@dataclass
+class _Capture:
+    graph: Graph
+    roots: list[torch.Tensor]
+    watchers: list[weakref.ref[Any]]
+
+
+class GraphReplay:
+    """One plan, with a graph for each set of addresses that its bound inputs keep coming at."""
+
+    def __init__(self, device: GraphDevice, plan: Plan, static: Sequence[bool]) -> None:
+        self._device = device
+        self._plan, self._numbers = _with_device_numbers(plan)
+        self._kernels, self._outputs = kernel_function(self._plan), output_function(plan)
+        read, self._written = _read_inputs(plan), plan.written()
+        self._members = {b: _members(plan, b) for b in read}
+        for buffer, positions in self._members.items():
+            if buffer in self._written and len(positions) > 1:
+                raise Refused("aliased-inputs", "an input that is written shares its memory")
+        self._bound = [b for b in read if _is_static(plan, b, static)]
+        self._copied: dict[int, torch.Tensor] = {}
+        """By input position: its stand-in at a fixed address."""
+        self._captures: dict[tuple[int, ...], _Capture] = {}
+        self._candidates: set[tuple[int, ...]] = set()
+        self._moves: Counter[int] = Counter()
+        self._ever_captured = False
+        self._fixed_nbytes = footprint(plan) + _peak_temporaries(plan)
+        self._root_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
+        self._copy_in([b for b in read if b not in self._bound])
+
+    @property
+    def nbytes(self) -> int:
+        return self._fixed_nbytes + self._root_nbytes * max(1, len(self._captures))
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        tensors = tensors_in(inputs)
+        if self._device.is_capturing() or not all(_fits(scalars[s], t) for s, t in self._numbers):
+            return None
+        with self._device.turn() as mine:
+            if not mine or not self._can_copy(tensors):
+                return None
+            capture = self._captures.get(self._addresses(tensors)) or self._capture(tensors)
+            if capture is None:
+                return None
+            with private_torch.kernels_only():
+                roots = self._replay(capture, tensors, scalars)
+        if self._plan.bumped:
+            torch.autograd.graph.increment_version([tensors[i] for i in self._plan.bumped])
+        return self._outputs(tensors, roots)
+
+    def _replay(self, capture: _Capture, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
+        pairs = {i: (_once(mine), _once(tensors[i])) for i, mine in self._copied.items()}
+        if pairs:
+            private_torch.foreach_copy(*map(list, zip(*pairs.values(), strict=True)))
+        for slot, number in self._numbers:
+            number.fill_(scalars[slot])
+        capture.graph.replay()
+        for position, (mine, theirs) in pairs.items():
+            if self._plan.input_view(position).buffer in self._written:
+                theirs.copy_(mine)
+        return [
+            root.new_empty_strided(root.shape, root.stride()).copy_(root) for root in capture.roots
+        ]
+
+    def _addresses(self, tensors: Tensors) -> tuple[int, ...]:
+        return tuple([tensors[self._members[buffer][0]].data_ptr() for buffer in self._bound])
+
+    def _can_copy(self, tensors: Tensors) -> bool:
+        """Alignment steers kernel choice, and a copy would hide writes from overlapping inputs."""
+        for position, mine in self._copied.items():
+            if (tensors[position].data_ptr() - mine.data_ptr()) % _ALIGNMENT:
+                return False
+        if not self._written or not self._copied:
+            return True
+        spans = {b: self._span(b, tensors) for b in self._members}
+        return not any(
+            spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]
+            for a in self._written
+            for b in (spans if a not in self._bound else spans.keys() - self._bound)
+            if a != b
+        )
+
+    def _span(self, index: int, tensors: Tensors) -> tuple[int, int]:
+        buffer = self._plan.buffers[index]
+        first = tensors[self._members[index][0]].data_ptr()
+        start = first - buffer.root.offset * buffer.dtype.itemsize
+        return start, start + buffer.nbytes
+
+    def _capture(self, tensors: Tensors) -> _Capture | None:
+        self._copy_what_moves()
+        addresses = self._addresses(tensors)
+        if self._ever_captured and addresses not in self._candidates:
+            self._candidates.add(addresses)
+            return None
+        if not self._can_copy(tensors):
+            return None
+        fixed = [self._copied.get(position, tensor) for position, tensor in enumerate(tensors)]
+        numbers = [number for _, number in self._numbers]
+
+        def kernels() -> list[torch.Tensor]:
+            with private_torch.kernels_only():
+                return self._kernels(fixed, numbers)
+
+        graph, roots = self._device.capture(kernels, _generators(self._plan))
+        watchers = [self._watch(buffer, tensors, addresses) for buffer in self._bound]
+        capture = self._captures[addresses] = _Capture(graph, roots, watchers)
+        self._ever_captured = True
+        self._candidates.discard(addresses)
+        budget.enforce()
+        return capture
+
+    def _watch(self, buffer: int, tensors: Tensors, addresses: tuple[int, ...]) -> weakref.ref[Any]:
+        """A graph goes when memory that it reads is freed."""
+        this = weakref.ref(self)
+
+        def freed(_: object) -> None:
+            if (replay := this()) is not None and replay._captures.pop(addresses, None):
+                replay._moves[buffer] += 1
+
+        return weakref.ref(tensors[self._members[buffer][0]].untyped_storage(), freed)
+
+    def _copy_what_moves(self) -> None:
+        moving = {b for b in self._bound if self._moves[b] >= _MOVES_BEFORE_COPYING}
+        seen = [*self._candidates, *self._captures.copy()]
+        if len(seen) >= _MOST_ADDRESS_SETS:
+            columns = zip(self._bound, zip(*seen, strict=True), strict=True)
+            moving |= {buffer for buffer, column in columns if len(set(column)) > 1}
+        if moving:
+            self._bound = [buffer for buffer in self._bound if buffer not in moving]
+            self._captures.clear()
+            self._candidates.clear()
+            self._copy_in(sorted(moving))
+
+    def _copy_in(self, buffers: Sequence[int]) -> None:
+        for index in buffers:
+            buffer = self._plan.buffers[index]
+            # A tensor made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                memory = _allocate((buffer.length,), buffer.dtype, buffer.device)
+                for position in self._members[index]:
+                    view = self._plan.input_view(position)
+                    if _overlaps_itself(view):
+                        raise Refused("overlapping-input", "an input's elements overlap in memory")
+                    self._copied[position] = memory.as_strided(view.size, view.stride, view.offset)
+            self._fixed_nbytes += buffer.nbytes
+
+
+def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=dtype, device=device)
+    except torch.OutOfMemoryError:
+        raise Refused("budget", "there is no memory for a graph's input buffers") from None
+
+
+def _read_inputs(plan: Plan) -> list[int]:
+    used = {view.buffer for kernel in plan.kernels for view in kernel.operands()}
+    return sorted(buffer for buffer in used if plan.buffers[buffer].input is not None)
+
+
+def _members(plan: Plan, buffer: int) -> list[int]:
+    return [i for i, view in enumerate(plan.inputs) if view is not None and view.buffer == buffer]
+
+
+def _is_static(plan: Plan, buffer: int, static: Sequence[bool]) -> bool:
+    return all(static[position] for position in _members(plan, buffer))
+
+
+def _once(tensor: torch.Tensor) -> torch.Tensor:
+    """Narrow expanded dimensions, which cannot be written to."""
+    if 0 not in tensor.stride():
+        return tensor
+    size = [n if s else min(n, 1) for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(size, tensor.stride(), tensor.storage_offset())
+
+
+def _overlaps_itself(view: View) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(view.stride, view.size, strict=True)):
+        if stride and size > 1:
+            if stride < reach:
+                return True
+            reach += stride * (size - 1)
+    return False
+
+
+def _fits(value: float, number: torch.Tensor) -> bool:
+    """`fill_` raises on overflow, where a kernel would round."""
+    return not abs(value) > (2**63 - 1 if type(value) is int else torch.finfo(number.dtype).max)
+
+
+def _with_device_numbers(plan: Plan) -> tuple[Plan, list[tuple[int, torch.Tensor]]]:
+    """Give each slot a device tensor for each dtype it is used in, and renumber the slots so."""
+    places: dict[tuple[int, torch.dtype], int] = {}
+    kernels, numbers = [], []
+    for kernel in plan.kernels:
+        if isinstance(given := kernel.arguments.get("other"), Slot):
+            like = plan.buffers[kernel.arguments["self"].buffer]
+            place = places.setdefault((given.slot, like.dtype), len(places))
+            if place == len(numbers):
+                with torch.inference_mode(False):
+                    numbers.append((given.slot, _allocate((), like.dtype, like.device)))
+            kernel = replace(kernel, arguments=kernel.arguments | {"other": Slot(place)})
+        kernels.append(kernel)
+    return replace(plan, kernels=kernels), numbers
+
+
+def _generators(plan: Plan) -> list[torch.Generator]:
+    values = leaves([list(kernel.arguments.values()) for kernel in plan.kernels])
+    found = [value for value in values if isinstance(value, torch.Generator)]
+    return list({private_torch.generator_identity(g): g for g in found}.values())
+
+
+def _peak_temporaries(plan: Plan) -> int:
+    live = peak = 0
+    for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
+        made = [view.buffer for view in kernel.results if view and view.buffer not in plan.bases]
+        live += sum(plan.buffers[buffer].nbytes for buffer in made)
+        peak = max(peak, live)
+        live -= sum(plan.buffers[buffer].nbytes for buffer in dead)
+    return peak

@@ -1,0 +1,94 @@
+"""The key of a call: everything that selects kernels or their arguments, and no address.
+
+`runtime.cpp` has a faster version of `describe`, which tells the same calls apart.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from sot import private_torch
+from sot.backends.replay import rules
+from sot.backends.replay.driver import Refusal
+from sot.ir.plan import leaves, tensors_in
+
+_KEYED_TYPES = (
+    *(int, bool, str, type(None), type(Ellipsis)),
+    *(torch.Generator, torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+
+
+def obstacle(inputs: Sequence[Any]) -> Refusal | None:
+    """Say why no call with this key can be replayed, if so."""
+    if mode := private_torch.interposed_mode():
+        return Refusal("mode", f"{mode} is active")
+    dtypes: dict[Any, torch.dtype] = {}
+    for tensor in tensors_in(inputs):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return Refusal("gradient", "an input needs a gradient, so eager autograd runs")
+        if not rules.is_plain(tensor):
+            return Refusal("tensor-kind", "an input is not a plain, dense and strided tensor")
+        storage = tensor.untyped_storage()
+        if dtypes.setdefault(storage, tensor.dtype) != tensor.dtype:
+            return Refusal("tensor-kind", "inputs read the same memory as different dtypes")
+        if tensor.numel() and not storage.nbytes():
+            return Refusal("storage", "an input's memory has been freed")
+    for value in inputs:
+        if type(value) is not float and not _can_be_keyed(value):
+            return Refusal(
+                "input-kind", f"an input is, or holds, a changing {type(value).__name__}"
+            )
+    return None
+
+
+def _can_be_keyed(value: Any) -> bool:
+    return not isinstance(value, slice) and all(
+        type(leaf) in _KEYED_TYPES or isinstance(leaf, torch.Tensor) for leaf in leaves(value)
+    )
+
+
+def describe(inputs: Sequence[Any], pinned: bytes) -> Hashable:
+    """`pinned` marks the int inputs whose value counts. Of other numbers, only the type does."""
+    if refusal := obstacle(inputs):
+        return refusal
+    return _key(
+        inputs,
+        [
+            type(v) is float or (type(v) is int and not pin)
+            for v, pin in zip(inputs, pinned, strict=True)
+        ],
+    )
+
+
+def exact(inputs: Sequence[Any]) -> Hashable:
+    """A key in which every number counts, for compilers that fold numbers into their code."""
+    return _key(inputs, [False] * len(inputs))
+
+
+def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Hashable:
+    seen: dict[Any, tuple[int, int]] = {}
+    objects: dict[int, int] = {}
+
+    def one(value: Any) -> Hashable:
+        if isinstance(value, list | tuple):
+            return type(value), tuple(map(one, value))
+        if not isinstance(value, torch.Tensor):
+            return type(value), repr(value) if isinstance(value, float | complex | slice) else value
+        offset = int(value.storage_offset())
+        group, first = seen.setdefault(value.untyped_storage(), (len(seen), offset))
+        aliasing = group, offset - first, objects.setdefault(id(value), len(objects))
+        kind = value.dtype, value.device, value.requires_grad, value.is_inference()
+        return value.shape, value.stride(), kind, aliasing
+
+    described = [type(v) if free else one(v) for v, free in zip(inputs, varying, strict=True)]
+    return _modes(), *described
+
+
+def _modes() -> Hashable:
+    autocast = [
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    ]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    return *modes, *autocast, torch.get_num_threads(), private_torch.kernel_switches()

@@ -1,0 +1,245 @@
+"""The replay layer: decide, call by call, whether to replay, to record or to run eagerly."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from sot.backends.replay import budget, keys, native, partition
+from sot.backends.replay.budget import Entry, Table, clock
+from sot.backends.replay.driver import Driver, Refusal, Refused
+from sot.backends.replay.harness import harness
+from sot.backends.replay.recorder import Recorder
+from sot.ir.modes import MODE_SWITCHES
+from sot.ir.plan import tensors_in
+from sot.ir.subgraph import Subgraph, to_function
+from sot.report import counters, note
+
+_MOST_SIGHTINGS = 2048
+_NEVER = -(1 << 62)
+_FEWEST_NODES = 3
+"""Below this, looking up a key costs what a replay saves."""
+
+
+@dataclass(frozen=True)
+class ReplayBackend:
+    """A backend that replays through whichever driver `choose` gives for the input tensors."""
+
+    choose: Callable[[Sequence[torch.Tensor]], Driver | Refusal]
+    forced: bool
+    """Whether to capture at the first chance, paying or not."""
+
+    def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        subgraph = Subgraph.whole(graph_module)
+        switches = {node for node in subgraph.nodes if node.target in MODE_SWITCHES}
+        if switches or not self.is_worthwhile(subgraph.nodes):
+            return partition.split(subgraph, switches, self.is_worthwhile, self.region)
+        return self.region(subgraph)
+
+    def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
+        return len(nodes) >= (1 if self.forced else _FEWEST_NODES)
+
+    def region(self, subgraph: Subgraph) -> Callable[..., tuple[Any, ...]]:
+        return Region(subgraph, self).call
+
+
+class Region:
+    """A run of nodes under one set of modes, with a replay for each key that recurs.
+
+    If a recording finds nodes that cannot be replayed, smaller regions around them take over.
+    """
+
+    def __init__(self, subgraph: Subgraph, backend: ReplayBackend) -> None:
+        self._subgraph, self._backend = subgraph, backend
+        self._eager = to_function(subgraph)
+        self._parts: Callable[..., tuple[Any, ...]] | None = None
+        self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
+        self._pinned = bytes(len(subgraph.inputs))
+        self._table = Table()
+        self._early = Table()
+        """Replays under keys that Python described, from before the native runtime was loaded."""
+        self._sightings: dict[int, list[int]] = {}
+        """By the hash of a key without a replay: how often it came, and since when."""
+        self._patience = 1 if backend.forced else 2
+        self._last_nbytes = 0
+        self._watched: list[weakref.ref[Any]] = []
+        self._lock = threading.Lock()
+
+    def call(self, *inputs: Any) -> tuple[Any, ...]:
+        if self._parts is not None:
+            return self._parts(*inputs)
+        describe = self._describe or self._find_describe(inputs)
+        if describe is None:
+            return self._eager(*inputs)
+        key = describe(inputs, self._pinned)
+        entry = self._table.get(key)
+        if entry is None and (entry := self._take_early(key, inputs)) is None:
+            return self._miss(key, inputs)
+        entry.used = next(clock)
+        try:
+            if entry.harness is None:
+                outputs = entry.replay.run(inputs, ())
+            else:
+                outputs = entry.harness(entry.replay, inputs)
+        except Refused as refused:
+            self._refuse(key, refused.refusal)
+            outputs = None
+        if outputs is None:
+            return self._eager(*inputs)
+        counters.replays += 1
+        return outputs
+
+    def _find_describe(self, inputs: Sequence[Any]) -> Callable[..., Hashable] | None:
+        """Keys are native once the runtime is loaded. None: no replay could pay before then."""
+        if runtime := native.runtime():
+            self._early, self._table = self._table or self._early, Table()
+            self._sightings.clear()
+            self._describe = runtime.describe
+            return self._describe
+        on_host = all(tensor.is_cpu for tensor in tensors_in(inputs))
+        return None if on_host and not self._backend.forced else keys.describe
+
+    def _take_early(self, key: Hashable, inputs: Sequence[Any]) -> Entry | None:
+        if not self._early:
+            return None
+        entry = self._early.pop(keys.describe(inputs, self._pinned), None)
+        driver = self._backend.choose(tensors_in(inputs))
+        if entry is None or entry.plan is None or isinstance(driver, Refusal):
+            return None
+        try:
+            entry.replay, entry.plan = driver.load(entry.plan, entry.static), None
+        except Refused:
+            return None
+        self._table[key] = entry
+        return entry
+
+    def _miss(self, key: Hashable, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        seen = self._sightings.setdefault(hash(key), [0, next(clock)])
+        seen[0] += 1
+        due = seen[0] == self._patience or (seen[0] > 0 and seen[0] % self._retry_period() == 0)
+        if due and self._lock.acquire(blocking=False):
+            try:
+                if driver := self._admit(key, inputs, seen):
+                    return self._record(key, inputs, driver)
+            finally:
+                self._lock.release()
+        elif due:
+            seen[0] -= 1
+        return self._eager(*inputs)
+
+    def _retry_period(self) -> int:
+        return max(budget.SIGHTINGS_TO_EVICT, self._patience)
+
+    def _admit(self, key: Hashable, inputs: Sequence[Any], seen: list[int]) -> Driver | None:
+        """Return the driver to record this call with, if it should be recorded."""
+        driver = keys.obstacle(inputs) or self._backend.choose(tensors_in(inputs))
+        if isinstance(driver, Refusal):
+            self._refuse(key, driver)
+            return None
+        # Another thread may have changed what a key holds since this one was made.
+        stale = key != (self._describe or keys.describe)(inputs, self._pinned)
+        if stale or not driver.available():
+            seen[0] -= 1
+            return None
+        idle_since = seen[1] if seen[0] >= budget.SIGHTINGS_TO_EVICT else -1
+        seen[1] = next(clock)
+        if not budget.make_room(self._table, self._last_nbytes, idle_since):
+            self._note(Refusal("budget", "the replay budget is taken by shapes still in use"))
+            return None
+        return driver
+
+    def _record(self, key: Hashable, inputs: Sequence[Any], driver: Driver) -> tuple[Any, ...]:
+        described = zip(self._subgraph.inputs, inputs, self._pinned, strict=True)
+        varying = {
+            node for node, value, pin in described if type(value) in (int, float) and not pin
+        }
+        recorder = Recorder(self._subgraph, inputs, varying, driver)
+        outputs = driver.warm_up(recorder.run)
+        self._patience = max(self._patience, 2)
+        if recorder.refusals:
+            self._split(recorder)
+        elif recorder.pinned:
+            self._pin(recorder.pinned, inputs)
+        else:
+            try:
+                self._keep(key, inputs, recorder, driver)
+            except Refused as refused:
+                self._refuse(key, refused.refusal)
+        return outputs
+
+    def _split(self, recorder: Recorder) -> None:
+        for node, refusal in recorder.refusals.items():
+            note("refusal", *refusal, node.meta.get("place"))
+
+        def is_worthwhile(nodes: Sequence[Node]) -> bool:
+            return self._backend.is_worthwhile([node for node in nodes if node in recorder.busy])
+
+        make = self._backend.region
+        self._parts = partition.split(self._subgraph, recorder.refusals, is_worthwhile, make)
+        self._forget()
+
+    def _pin(self, nodes: set[Node], inputs: Sequence[Any]) -> None:
+        """Add ints to the key. They may never recur, so this call only counts as a sighting."""
+        marks = zip(self._subgraph.inputs, self._pinned, strict=True)
+        self._pinned = bytes(pin or node in nodes for node, pin in marks)
+        self._forget()
+        key = (self._describe or keys.describe)(inputs, self._pinned)
+        self._sightings[hash(key)] = [1, next(clock)]
+
+    def _keep(
+        self, key: Hashable, inputs: Sequence[Any], recorder: Recorder, driver: Driver
+    ) -> None:
+        static = [
+            bool(node.meta.get("static"))
+            for node, value in zip(self._subgraph.inputs, inputs, strict=True)
+            for _ in tensors_in(value)
+        ]
+        if not (self._backend.forced or driver.pays(recorder.plan, static)):
+            raise Refused("no-gain", "a replay would save less time than it costs")
+        replay = driver.load(recorder.plan, static)
+        if replay.nbytes > budget.limit():
+            raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
+        plan = None if self._describe else recorder.plan
+        self._table[key] = Entry(
+            replay, harness(self._subgraph, recorder), next(clock), plan, static
+        )
+        self._sightings.pop(hash(key), None)
+        self._last_nbytes = replay.nbytes
+        self._watch([t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)])
+        budget.enforce()
+
+    def _watch(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Drop the replays when all these parameters are freed, since the graph may outlive them.
+
+        The references are to storages, because `swap_tensors` refuses a weakly referenced tensor.
+        """
+        storages, this = {p.untyped_storage() for p in parameters}, weakref.ref(self)
+        left = len(storages)
+
+        def freed(_: object) -> None:
+            nonlocal left
+            left -= 1
+            if not left and (region := this()) is not None:
+                region._forget()
+                region._patience *= 2
+
+        self._watched = [weakref.ref(storage, freed) for storage in storages]
+
+    def _forget(self) -> None:
+        self._table.clear()
+        self._early.clear()
+        self._sightings.clear()
+
+    def _refuse(self, key: Hashable, refusal: Refusal) -> None:
+        self._table.pop(key, None)
+        self._sightings[hash(key)] = [_NEVER, 0]
+        self._note(refusal)
+
+    def _note(self, refusal: Refusal) -> None:
+        note("refusal", *refusal, self._subgraph.place)

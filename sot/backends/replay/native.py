@@ -1,0 +1,166 @@
+"""Build `runtime.cpp` once, in the background, and load it from the disk cache.
+
+A file lock is the only coordination. Whoever gets it and finds no library starts a builder, which
+inherits the lock, so the lock is free exactly when no build runs. No thread is involved, which
+keeps `fork` safe.
+"""
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import IO
+
+import torch
+
+from sot import flags, private_torch
+from sot.backends.replay import builder
+from sot.report import note
+
+SOURCE = Path(__file__).with_name("runtime.cpp")
+_POLL_SECONDS = 0.2
+
+
+class _Unavailable(Exception):
+    pass
+
+
+class Loader:
+    """One process's attempt to get the runtime."""
+
+    def __init__(self, source: Path = SOURCE) -> None:
+        self.module: ModuleType | None = None
+        self.failed = False
+        self._source = source
+        self._library: Path | None = None
+        self._builder: subprocess.Popen[bytes] | None = None
+        self._next_poll = 0.0
+        self._mutex = threading.Lock()
+
+    @property
+    def wanted(self) -> bool:
+        return self._library is not None
+
+    def poll(self) -> ModuleType | None:
+        """Return the runtime if it is ready. The first call starts a build if one is needed."""
+        pending = self.module is None and not self.failed
+        if pending and time.monotonic() >= self._next_poll and self._mutex.acquire(blocking=False):
+            try:
+                self._advance(wait=False)
+                self._next_poll = time.monotonic() + _POLL_SECONDS
+            finally:
+                self._mutex.release()
+        return self.module
+
+    def settle(self) -> None:
+        with self._mutex:
+            while self.module is None and not self.failed:
+                self._advance(wait=True)
+
+    def after_fork(self) -> None:
+        self._mutex = threading.Lock()
+
+    def _advance(self, wait: bool) -> None:
+        try:
+            library = self._library = self._library or self._library_path()
+            if builder.is_intact(library) or self._build(library, wait):
+                self.module = _import(library)
+                if self._builder is not None:
+                    self._builder.wait()
+        except (_Unavailable, ImportError, OSError) as error:
+            self.failed = True
+            reason = f"the native runtime is unavailable, so graphs run from Python: {error}"
+            note("refusal", "no-runtime", reason)
+            _warn(reason)
+
+    def _library_path(self) -> Path:
+        identity = (torch.__version__, torch.version.git_version, *_options(), sys.version)
+        digest = hashlib.sha256(self._source.read_bytes() + repr(identity).encode()).hexdigest()
+        return flags.SOT_CACHE_DIR.get().absolute() / f"runtime-{digest[:16]}.so"
+
+    def _build(self, library: Path, wait: bool) -> bool:
+        """Return whether the library is there now. If nobody is building it, begin to."""
+        import fcntl  # absent on Windows, which then counts as having no runtime
+
+        library.parent.mkdir(parents=True, exist_ok=True)
+        log = library.with_suffix(".log")
+        with library.with_suffix(".lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                return False
+            if builder.is_intact(library):
+                return True
+            if self._builder is not None:
+                self._builder.wait()
+                raise _Unavailable(f"the build failed; see {log}")
+            damaged = library.exists()
+            self._start(library, lock, log)
+        if damaged:
+            _warn(f"{library} is damaged, and is being built again")
+        return False
+
+    def _start(self, library: Path, lock: IO[bytes], log: Path) -> None:
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        if shutil.which(compiler[0]) is None:
+            raise _Unavailable(f"no C++ compiler named {compiler[0]!r} was found (set CXX)")
+        command = [*compiler, str(self._source), *_options()]
+        with log.open("wb") as output:
+            # In a session of its own, the build outlives a short script and serves the next run.
+            self._builder = subprocess.Popen(
+                [sys.executable, "-I", "-S", builder.__file__, str(library), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+
+
+def _options() -> list[str]:
+    package = Path(torch.__file__).parent
+    libraries = package / "lib"
+    # Conda keeps torch's libraries and headers under the environment's prefix.
+    prefix = next(libraries.glob("libtorch_cpu.*"), libraries).resolve().parent.parent
+    headers = [package / "include", prefix / "include", sysconfig.get_path("include")]
+    return [
+        *("-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(private_torch.uses_cxx11_abi())}",
+        *(f"-I{folder}" for folder in headers),
+        *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
+    ]
+
+
+def _import(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("dy2st_runtime", library)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(f"dy2st: {message}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning as warning:
+        # A filter that turns warnings into errors must not cost the caller a result.
+        print(warning, file=sys.stderr)
+
+
+loader = Loader()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: loader.after_fork())
+
+
+def runtime() -> ModuleType | None:
+    return loader.poll()

@@ -1,0 +1,30 @@
+"""Split a subgraph around the nodes that must run eagerly."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
+from typing import Any
+
+from torch.fx import Node
+
+from sot.ir.subgraph import Step, Subgraph, to_function
+
+
+def split(
+    subgraph: Subgraph,
+    eager: Collection[Node],
+    worthwhile: Callable[[Sequence[Node]], bool],
+    make_region: Callable[[Subgraph], Callable[..., Any]],
+) -> Callable[..., tuple[Any, ...]]:
+    """Return the subgraph as a function in which regions stand in for the runs between `eager`.
+
+    Order never changes, so writes, random draws and errors stay where they were.
+    """
+    steps: list[Step] = []
+    for is_eager, group in groupby(subgraph.nodes, eager.__contains__):
+        nodes = list(group)
+        if is_eager or not worthwhile(nodes):
+            steps += nodes
+        else:
+            part = subgraph.part(nodes)
+            steps.append((part, make_region(part)))
+    return to_function(subgraph, steps)

@@ -1,0 +1,148 @@
+"""Turn the ATen calls of a real run into a plan's kernels, by following storages."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.fx import Node
+
+from sot import private_torch
+from sot.backends.replay import rules
+from sot.backends.replay.driver import Driver, Refusal, Refused
+from sot.ir.plan import Buffer, Kernel, Plan, View, leaves, map_leaves, tensors_in
+from sot.private_torch import Operator
+
+_aten = torch.ops.aten
+
+
+@cache
+def _parameter_names(op: Operator) -> list[str]:
+    return [argument.name for argument in private_torch.arguments(op)]
+
+
+def _layout(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
+    return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - start)
+
+
+class Tape(private_torch.Interceptor):
+    """Runs every call for real. It keeps no tensor alive, so peak memory is eager's."""
+
+    node: Node
+
+    def __init__(self, driver: Driver, inputs: Sequence[torch.Tensor]) -> None:
+        self.plan = Plan()
+        self.calls = 0
+        """ATen calls of the current node, views included."""
+        self.lifted = False
+        """Whether the current node made a tensor of Python data."""
+        self.refusal: Refusal | None = None
+        self._driver = driver
+        self._first_buffer = 0
+        # Each storage's buffer, and the element at which the buffer starts.
+        self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
+        self._add_inputs(inputs)
+
+    def begin(self, node: Node) -> None:
+        self.node, self.calls, self.lifted, self.refusal = node, 0, False, None
+        self._first_buffer = len(self.plan.buffers)
+
+    def view(self, tensor: torch.Tensor) -> View:
+        if not rules.is_plain(tensor):
+            raise Refused("tensor-kind", "a tensor is not plain, dense and strided")
+        known = self._storages.get(tensor.untyped_storage())
+        if known is None:
+            raise Refused("outside-tensor", "a tensor comes from outside the graph")
+        view, buffer = _layout(tensor, *known), self.plan.buffers[known[0]]
+        if tensor.dtype != buffer.dtype:
+            raise Refused("tensor-kind", "a tensor's memory is read as another dtype")
+        if view.offset < 0 or (view.end > buffer.length and tensor.numel()):
+            raise Refused("storage", "a view reaches outside the tensor that it was made from")
+        return view
+
+    def adopt(self, tensor: torch.Tensor) -> View | None:
+        """Give a buffer to a tensor whose storage is new."""
+        if not rules.is_plain(tensor) or tensor.untyped_storage() in self._storages:
+            return None
+        root = _layout(tensor, len(self.plan.buffers))
+        self.plan.buffers.append(Buffer(tensor.dtype, tensor.device, root.end, root))
+        self._storages[tensor.untyped_storage()] = (root.buffer, 0)
+        return root
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        if self.refusal is not None:
+            return op(*args, **kwargs)
+        given = dict(zip(_parameter_names(op), args, strict=False)) | kwargs
+        try:
+            kernel = self._before(op, given)
+        except Refused as refused:
+            self.refusal = refused.refusal
+        result = op(*args, **kwargs)
+        if self.refusal is None:
+            try:
+                self._after(kernel, given, result)
+            except Refused as refused:
+                self.refusal = refused.refusal
+        return result
+
+    def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Inputs that share a storage share a buffer, which spans just those inputs."""
+        self.plan.inputs = [None] * len(inputs)
+        groups: dict[Any, list[int]] = {}
+        for position, tensor in enumerate(inputs):
+            if rules.is_plain(tensor):
+                groups.setdefault(tensor.untyped_storage(), []).append(position)
+        for storage, positions in groups.items():
+            buffer, first = len(self.plan.buffers), inputs[positions[0]]
+            start = min(int(inputs[position].storage_offset()) for position in positions)
+            views = [_layout(inputs[position], buffer, start) for position in positions]
+            length = max(view.end for view in views)
+            self.plan.buffers.append(
+                Buffer(first.dtype, first.device, length, views[0], positions[0])
+            )
+            self._storages[storage] = (buffer, start)
+            for position, view in zip(positions, views, strict=True):
+                self.plan.inputs[position] = view
+
+    def _before(self, op: Operator, given: dict[str, Any]) -> Kernel:
+        if refusal := rules.kernel_objection(op, given):
+            raise Refused(*refusal)
+        if op is _aten.lift_fresh.default:
+            self.lifted = True
+            return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
+        arguments = {name: map_leaves(self._operand, value) for name, value in given.items()}
+        written = leaves([arguments.get(name) for name in rules.written_arguments(op)])
+        return Kernel(op, arguments, [], [v for v in written if isinstance(v, View)], self.node)
+
+    def _operand(self, value: Any) -> Any:
+        return self.view(value) if isinstance(value, torch.Tensor) else value
+
+    def _after(self, kernel: Kernel, given: dict[str, Any], result: Any) -> None:
+        op, returned = kernel.op, list(leaves(result))
+        if rules.operator_name(op) in rules.SHAPE_QUERIES:
+            return
+        if torch.Tag.inplace_view in op.tags:
+            if self.view(given["self"]).buffer < self._first_buffer:
+                raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
+            return
+        if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
+            raise Refused("host-read", f"{op} returns a Python value")
+        targets = tensors_in([given.get(name) for name in rules.written_arguments(op)])
+        if [self.view(tensor) for tensor in targets] != kernel.writes:
+            raise Refused("metadata-write", f"{op} resizes a tensor")
+        kernel.results = [None if value is None else self.adopt(value) for value in returned]
+        aliases = [
+            self.view(value)
+            for value, new in zip(returned, kernel.results, strict=True)
+            if value is not None and new is None
+        ]
+        if any(view.offset for view in filter(None, kernel.results)):
+            raise Refused("storage", f"{op} returns a part of a larger tensor")
+        if any(kernel.results) and not set(aliases) <= set(kernel.writes):
+            raise Refused("storage", f"{op} returns both new tensors and views")
+        if kernel.writes or not aliases:
+            if refusal := self._driver.objection(kernel, self.plan):
+                raise Refused(*refusal)
+            self.plan.kernels.append(kernel)

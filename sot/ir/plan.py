@@ -1,0 +1,150 @@
+"""A plan: the ATen kernels that one run of a subgraph called, against numbered buffers.
+
+Sizes, dtypes and casts are fixed. View operators are gone, since each operand states its own
+layout. Every driver replays a plan, so a pass over plans serves them all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from sot.private_torch import Operator
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A strided window on a buffer, in elements."""
+
+    buffer: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @property
+    def end(self) -> int:
+        """One past the last element."""
+        if 0 in self.size:
+            return self.offset
+        return (
+            self.offset + 1 + sum((n - 1) * s for n, s in zip(self.size, self.stride, strict=True))
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A Python number that each replay is given anew."""
+
+    slot: int
+
+
+@dataclass(slots=True)
+class Buffer:
+    """One storage. It is an input's, or a kernel creates it."""
+
+    dtype: torch.dtype
+    device: torch.device
+    length: int
+    root: View
+    """The layout of the first input on it, or of the kernel's result."""
+    input: int | None = None
+    """The position of that input among the input tensors."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Kernel:
+    """One ATen call. Tensor operands are views, except for constants that the plan owns."""
+
+    op: Operator
+    arguments: dict[str, Any]
+    """By the schema's names. Those left at their defaults are absent."""
+    results: list[View | None]
+    """The returned tensors, flattened. None stands for one that is no new buffer."""
+    writes: list[View]
+    node: Node
+
+    def operands(self) -> list[View]:
+        return [leaf for leaf in leaves(list(self.arguments.values())) if isinstance(leaf, View)]
+
+
+class Relation(Enum):
+    """How an output stands to its base, in autograd's eyes."""
+
+    SAME = 0
+    VIEW = 1
+    DETACHED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    view: View
+    relation: Relation
+    input: int | None
+    """The input tensor that is its base. Otherwise `Plan.bases` has the base."""
+
+
+@dataclass(slots=True)
+class Plan:
+    buffers: list[Buffer] = field(default_factory=list)
+    inputs: list[View | None] = field(default_factory=list)
+    """One for each input tensor. None marks one that has no strided storage."""
+    kernels: list[Kernel] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+    bases: dict[int, View] = field(default_factory=dict)
+    """The new buffers that the caller receives, each with the layout of its base tensor."""
+    bumped: list[int] = field(default_factory=list)
+    """Input tensors whose version counter a run advances."""
+
+    def input_view(self, position: int) -> View:
+        view = self.inputs[position]
+        assert view is not None
+        return view
+
+    def written(self) -> set[int]:
+        """The input buffers that kernels write to."""
+        views = [view for kernel in self.kernels for view in kernel.writes]
+        return {view.buffer for view in views if self.buffers[view.buffer].input is not None}
+
+    def deaths(self) -> list[list[int]]:
+        """For each kernel, the temporary buffers that nothing needs after it."""
+        last: dict[int, int] = {}
+        for index, kernel in enumerate(self.kernels):
+            for view in (*kernel.operands(), *filter(None, kernel.results)):
+                last[view.buffer] = index
+        dead: list[list[int]] = [[] for _ in self.kernels]
+        for buffer, index in last.items():
+            if self.buffers[buffer].input is None and buffer not in self.bases:
+                dead[index].append(buffer)
+        return dead
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Walk nested lists, tuples and slices."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, slice):
+        yield from leaves((value.start, value.stop, value.step))
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def map_leaves(function: Any, value: Any) -> Any:
+    """Apply a function inside nested lists and tuples, keeping their types."""
+    if isinstance(value, list):
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+        items = [map_leaves(function, item) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return function(value)
