@@ -3,6 +3,7 @@
 The environment is read live. Guards hold for the whole process, so they reach worker threads.
 """
 
+import enum
 import logging
 import os
 import sys
@@ -15,6 +16,20 @@ from typing import Any, Generic, TypeVar
 from sot.report import logger
 
 T = TypeVar("T")
+
+
+class IrMode(enum.Flag):
+    """What a backend's graph holds. Members combine with `|`, to name several in a test."""
+
+    TORCH = enum.auto()
+    """torch calls as written. Eager autograd gives the backward."""
+    ATEN = enum.auto()
+    """ATen operators, with an explicit backward graph."""
+    PRIM = enum.auto()
+    """Primitives and whole kernels, with a backward graph made by VJP rules."""
+    LEGACY_IR = TORCH
+    PIR_EXE = ATEN
+    PIR_API = PRIM
 
 
 class Flag(Generic[T]):
@@ -107,6 +122,11 @@ def _name(value: object) -> str:
     return value
 
 
+def _ir_mode(value: object) -> IrMode:
+    name = value.name if isinstance(value, IrMode) else value
+    return IrMode[_name(name).upper()]
+
+
 def _folder(value: Any) -> Path:
     if not os.fspath(value):
         raise ValueError
@@ -119,6 +139,7 @@ MIN_GRAPH_SIZE = _count("MIN_GRAPH_SIZE", 10)
 STRICT_MODE = _switch("STRICT_MODE", False)
 SOT_LOG_LEVEL = Flag("SOT_LOG_LEVEL", None, _level, f"one of {', '.join(_LEVELS)}")
 SOT_BACKEND = Flag("SOT_BACKEND", "auto", _name, "the name of a backend")
+SOT_IR_MODE = Flag("SOT_IR_MODE", IrMode.TORCH, _ir_mode, f"one of {', '.join(IrMode.__members__)}")
 SOT_CACHE_SIZE = _count("SOT_CACHE_SIZE", 32, least=1)
 SOT_CACHE_DIR = Flag("SOT_CACHE_DIR", _USER_CACHE / "dy2st", _folder, "the path of a folder")
 SOT_REPLAY_MEMORY = _count("SOT_REPLAY_MEMORY", 1024)
@@ -129,6 +150,7 @@ min_graph_size_guard = MIN_GRAPH_SIZE.guard
 strict_mode_guard = STRICT_MODE.guard
 log_level_guard = SOT_LOG_LEVEL.guard
 backend_guard = SOT_BACKEND.guard
+ir_mode_guard = SOT_IR_MODE.guard
 cache_size_guard = SOT_CACHE_SIZE.guard
 cache_dir_guard = SOT_CACHE_DIR.guard
 replay_memory_guard = SOT_REPLAY_MEMORY.guard
@@ -169,6 +191,7 @@ class Settings:
     min_graph_size: int
     strict: bool
     backend: str
+    ir_mode: IrMode
     cache_size: int
     allow_dynamic_shape: bool
     enabled: bool
@@ -178,6 +201,7 @@ _FIELDS = (
     MIN_GRAPH_SIZE,
     STRICT_MODE,
     SOT_BACKEND,
+    SOT_IR_MODE,
     SOT_CACHE_SIZE,
     SOT_ALLOW_DYNAMIC_SHAPE,
     ENABLE_TO_STATIC,

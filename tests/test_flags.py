@@ -17,6 +17,8 @@ SETTINGS = [
     ("MIN_GRAPH_SIZE", "min_graph_size", "3", 3),
     ("STRICT_MODE", "strict", "Yes", True),
     ("SOT_BACKEND", "backend", "eager", "eager"),
+    ("SOT_IR_MODE", "ir_mode", "aten", flags.IrMode.ATEN),
+    ("SOT_IR_MODE", "ir_mode", "PIR_API", flags.IrMode.PRIM),
     ("SOT_CACHE_SIZE", "cache_size", " 5 ", 5),
     ("SOT_ALLOW_DYNAMIC_SHAPE", "allow_dynamic_shape", "off", False),
     ("ENABLE_TO_STATIC", "enabled", "0", False),
@@ -134,6 +136,7 @@ def test_guard_reaches_other_threads():
         ("MIN_GRAPH_SIZE", "-1", "0 or more"),
         ("SOT_CACHE_SIZE", "0", "1 or more"),
         ("STRICT_MODE", "maybe", "true"),
+        ("SOT_IR_MODE", "onnx", "TORCH, ATEN, PRIM"),
         ("SOT_LOG_LEVEL", "loud", "debug, info"),
     ],
 )
@@ -149,6 +152,14 @@ def test_bad_variable_is_named_on_every_call(monkeypatch, name, text, accepts):
 def test_bad_guard_value_is_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         FLAGS[name].guard(value)
+
+
+def test_ir_mode_is_one_mode():
+    modes = flags.IrMode
+    assert flags.settings().ir_mode is modes.TORCH
+    assert [modes.LEGACY_IR, modes.PIR_EXE, modes.PIR_API] == list(modes)
+    with pytest.raises(ValueError, match="SOT_IR_MODE must be one of"):
+        flags.ir_mode_guard(modes.ATEN | modes.PRIM)
 
 
 def test_cache_folder_is_a_path(monkeypatch, tmp_path):
