@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 _Key, _KeySet = _C.DispatchKey, _C.DispatchKeySet
@@ -72,6 +73,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
         or _C._functorch.is_functorch_wrapped_tensor(tensor)
         or _C._functorch.is_legacy_batchedtensor(tensor)
         or torch._is_functional_tensor(tensor)
+        or (hasattr(tensor, "has_names") and tensor.has_names())
     )
 
 
@@ -82,11 +84,21 @@ def generator_identity(generator: torch.Generator) -> int:
 # Dispatch
 
 
+def _function_modes() -> list[Any]:
+    count = _C._len_torch_function_stack() if _C._is_torch_function_mode_enabled() else 0
+    return [_C._get_function_stack_at(index) for index in range(count)]
+
+
+def default_devices() -> tuple[torch.device, ...]:
+    """What `torch.set_default_device` and `with torch.device` have set, outermost first."""
+    return tuple(mode.device for mode in _function_modes() if type(mode) is DeviceContext)
+
+
 def interposed_mode() -> str | None:
     """Name what, if anything, stands between this thread's torch calls and their kernels."""
     if _C._len_torch_dispatch_stack():
         return "a dispatch mode"
-    if _C._is_torch_function_mode_enabled():
+    if any(type(mode) is not DeviceContext for mode in _function_modes()):
         return "a torch function mode"
     if _C._are_functorch_transforms_active():
         return "a torch.func transform"
@@ -123,6 +135,11 @@ def composites_expanded() -> Iterator[None]:
     excluded = _C._dispatch_tls_local_exclude_set().remove(_Key.AutogradFunctionality)
     with _C._ForceDispatchKeyGuard(included, excluded):
         yield
+
+
+def composites_whole() -> AbstractContextManager[None]:
+    """Skip autograd's layer, so that an interceptor sees composite operators unexpanded."""
+    return _C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutogradFunctionality))
 
 
 _ABOVE_KERNELS = (
@@ -183,6 +200,13 @@ def abandon_pool(device: int, pool: Any) -> None:
 
 def uses_cxx11_abi() -> bool:
     return bool(_C._GLIBCXX_USE_CXX11_ABI)
+
+
+def reads_tensors_rightly(implementation: Callable[[torch.Tensor], int]) -> bool:
+    """Whether native code finds the C++ object behind a Python tensor."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        probe = torch.empty(0, device="cpu")
+        return implementation(probe) == probe._cdata
 
 
 @contextmanager

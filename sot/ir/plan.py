@@ -4,7 +4,6 @@ Sizes, dtypes and casts are fixed. View operators are gone, since each operand s
 layout. Every driver replays a plan, so a pass over plans serves them all.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -125,15 +124,20 @@ class Plan:
         return dead
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """Walk nested lists, tuples and slices."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, slice):
-        yield from leaves((value.start, value.stop, value.step))
-    else:
-        yield value
+_CONTAINERS = (list, tuple, slice)
+
+
+def leaves(value: Any) -> list[Any]:
+    """Flatten nested lists, tuples and slices."""
+    if not isinstance(value, _CONTAINERS):
+        return [value]
+    found = []
+    for item in (value.start, value.stop, value.step) if isinstance(value, slice) else value:
+        if isinstance(item, _CONTAINERS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

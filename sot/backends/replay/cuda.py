@@ -33,17 +33,12 @@ class _Owner:
         self._graph.replay()
 
     def __del__(self) -> None:
-        # A finalizer must not wait, and holding the lock keeps a capture from starting meanwhile.
-        if not _capture_lock.acquire(blocking=False):
-            _buried.append(self._graph)
-            return
-        try:
-            if _capturing:
-                _buried.append(self._graph)
-            else:
+        # Holding the lock keeps a capture from starting meanwhile.
+        with _if_free(_capture_lock) as mine:
+            if mine and not _capturing:
                 self._graph.reset()
-        finally:
-            _capture_lock.release()
+            else:
+                _buried.append(self._graph)
 
 
 class _Pool:
@@ -89,8 +84,11 @@ class CudaDevice:
 
     def warm_up(self, function: Callable[[], T]) -> T:
         # Another thread's capture would swallow work that is queued on the side stream.
-        with _capture_lock, self._on_side_stream() as current:
-            result = function()
+        with _if_free(_capture_lock) as mine:
+            if not mine:
+                return function()
+            with self._on_side_stream() as current:
+                result = function()
         for tensor in tensors_in(result):
             if self.owns(tensor.device) and tensor.layout is torch.strided:
                 tensor.record_stream(current)
@@ -98,8 +96,10 @@ class CudaDevice:
 
     def capture(
         self, function: Callable[[], T], generators: Sequence[torch.Generator]
-    ) -> tuple[_Owner, T]:
-        with _capture_lock:
+    ) -> tuple[_Owner, T] | None:
+        with _if_free(_capture_lock) as mine:
+            if not mine:
+                return None
             try:
                 try:
                     return self._capture_once(function, generators)
@@ -168,6 +168,17 @@ class CudaDevice:
                     yield current
             finally:
                 current.wait_stream(self._side)
+
+
+@contextmanager
+def _if_free(lock: Any) -> Iterator[bool]:
+    """Never wait: the holder may be in a custom operator that waits for this thread."""
+    mine = lock.acquire(blocking=False)
+    try:
+        yield mine
+    finally:
+        if mine:
+            lock.release()
 
 
 @contextmanager

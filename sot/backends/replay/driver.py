@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from sot import flags
 from sot.ir.plan import Kernel, Plan
+from sot.report import Place, StrictModeError, note
 
 T = TypeVar("T")
 
@@ -23,6 +25,19 @@ class Refused(Exception):
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
         self.refusal = Refusal(code, reason)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    """Any error but `Refused` is a fault of ours, which must not cost the caller a result."""
+    if isinstance(error, Refused):
+        return error.refusal
+    return Refusal("fault", f"recording a replay raised {error!r}")
+
+
+def report(refusal: Refusal, place: Place | None) -> None:
+    record = note("fault" if refusal.code == "fault" else "refusal", *refusal, place)
+    if record.kind == "fault" and flags.STRICT_MODE.get():
+        raise StrictModeError(str(record))
 
 
 class Replay(Protocol):
@@ -59,8 +74,11 @@ class Driver(Protocol):
 def foreign_device(
     kernel: Kernel, plan: Plan, owns: Callable[[torch.device], bool]
 ) -> Refusal | None:
-    """Object to a kernel that touches a device other than the driver's."""
-    for view in (*kernel.operands(), *filter(None, kernel.results)):
+    """Object to a kernel that touches a device other than the driver's.
+
+    Later results may lie elsewhere: CUDA's attention returns an unused seed on the host.
+    """
+    for view in (*kernel.operands(), *filter(None, kernel.results[:1])):
         if not owns(device := plan.buffers[view.buffer].device):
             return Refusal("device", f"{kernel.op} uses a tensor on another device, {device}")
     return None

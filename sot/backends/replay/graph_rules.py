@@ -1,5 +1,7 @@
 """The ATen operators that a device graph may hold. What is not listed here runs eagerly."""
 
+from functools import cache
+
 import torch
 
 from sot.backends.replay.driver import Refusal
@@ -17,7 +19,8 @@ CAPTURABLE = names("""
     _native_batch_norm_legit _native_batch_norm_legit_no_training _weight_norm_interface
     _softmax _log_softmax _safe_softmax gelu glu elu celu silu mish relu leaky_relu hardtanh
     hardswish hardsigmoid hardshrink softshrink softplus threshold log_sigmoid_forward _prelu_kernel
-    max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
+    max_pool1d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
+    _adaptive_avg_pool2d
     _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d grid_sampler_2d pixel_shuffle pixel_unshuffle constant_pad_nd
@@ -65,6 +68,7 @@ def objection(kernel: Kernel, plan: Plan) -> Refusal | None:
     return None
 
 
+@cache
 def _is_pointwise(name: str) -> bool:
     """In-place and foreach forms do not all carry the tag."""
     packet = getattr(torch.ops.aten, name, None)

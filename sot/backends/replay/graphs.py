@@ -14,7 +14,7 @@ import torch
 
 from sot import private_torch
 from sot.backends.replay import budget, graph_rules
-from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device
+from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
 from sot.backends.replay.python_replay import footprint, kernel_function, output_function
 from sot.ir.plan import Kernel, Plan, Slot, View, leaves, tensors_in
 
@@ -45,8 +45,11 @@ class GraphDevice(Protocol):
 
     def capture(
         self, function: Callable[[], T], generators: Sequence[torch.Generator]
-    ) -> tuple[Graph, T]:
-        """Record into the device's one pool, running no kernel. A failure raises `Refused`."""
+    ) -> tuple[Graph, T] | None:
+        """Record into the device's one pool, running no kernel.
+
+        A failure raises `Refused`. None means that another thread is capturing.
+        """
 
     def turn(self) -> AbstractContextManager[bool]:
         """Take the pool for one call. Gives False if another thread has it."""
@@ -75,6 +78,8 @@ class GraphDriver:
         return saved >= _FEWEST_SAVED_LAUNCHES
 
     def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        if not all(self.device.owns(plan.buffers[buffer].device) for buffer in plan.bases):
+            raise Refused("device", "an output lies on another device")
         return GraphReplay(self.device, plan, static)
 
 
@@ -103,6 +108,8 @@ class GraphReplay:
         self._captures: dict[tuple[int, ...], _Capture] = {}
         self._candidates: set[tuple[int, ...]] = set()
         self._moves: Counter[int] = Counter()
+        self._watchers_of_lost: list[weakref.ref[Any]] = []
+        """They go on counting, so that inputs which move together are found out together."""
         self._ever_captured = False
         self._fixed_nbytes = footprint(plan) + _peak_temporaries(plan)
         self._root_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
@@ -149,16 +156,24 @@ class GraphReplay:
         """Alignment steers kernel choice, and a copy would hide writes from overlapping inputs."""
         for position, mine in self._copied.items():
             if (tensors[position].data_ptr() - mine.data_ptr()) % _ALIGNMENT:
+                self._note("misaligned-input", "an input lies off a 16-byte boundary")
                 return False
         if not self._written or not self._copied:
             return True
         spans = {b: self._span(b, tensors) for b in self._members}
-        return not any(
+        overlap = any(
             spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]
             for a in self._written
             for b in (spans if a not in self._bound else spans.keys() - self._bound)
             if a != b
         )
+        if overlap:
+            self._note("aliased-inputs", "an input that is written shares its memory")
+        return not overlap
+
+    def _note(self, code: str, reason: str) -> None:
+        places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
+        report(Refusal(code, reason), next(places, None))
 
     def _span(self, index: int, tensors: Tensors) -> tuple[int, int]:
         buffer = self._plan.buffers[index]
@@ -181,9 +196,11 @@ class GraphReplay:
             with private_torch.kernels_only():
                 return self._kernels(fixed, numbers)
 
-        graph, roots = self._device.capture(kernels, _generators(self._plan))
+        captured = self._device.capture(kernels, _generators(self._plan))
+        if captured is None:
+            return None
         watchers = [self._watch(buffer, tensors, addresses) for buffer in self._bound]
-        capture = self._captures[addresses] = _Capture(graph, roots, watchers)
+        capture = self._captures[addresses] = _Capture(*captured, watchers)
         self._ever_captured = True
         self._candidates.discard(addresses)
         budget.enforce()
@@ -194,8 +211,10 @@ class GraphReplay:
         this = weakref.ref(self)
 
         def freed(_: object) -> None:
-            if (replay := this()) is not None and replay._captures.pop(addresses, None):
+            if (replay := this()) is not None:
                 replay._moves[buffer] += 1
+                if lost := replay._captures.pop(addresses, None):
+                    replay._watchers_of_lost = lost.watchers
 
         return weakref.ref(tensors[self._members[buffer][0]].untyped_storage(), freed)
 
@@ -206,6 +225,7 @@ class GraphReplay:
             columns = zip(self._bound, zip(*seen, strict=True), strict=True)
             moving |= {buffer for buffer, column in columns if len(set(column)) > 1}
         if moving:
+            self._note("moving-input", "weights keep changing address, so each call copies them")
             self._bound = [buffer for buffer in self._bound if buffer not in moving]
             self._captures.clear()
             self._candidates.clear()

@@ -28,7 +28,7 @@ _ARITHMETIC = names("add sub mul div add_ sub_ mul_ div_")
 
 @dataclass(slots=True)
 class Step:
-    """One boxed call. `runtime.cpp` reads these fields by name."""
+    """One boxed call. `csrc/program.h` reads these fields by name."""
 
     name: str
     overload: str
@@ -131,4 +131,4 @@ def _cast_number(kernel: Kernel, plan: Plan) -> dict[str, Any]:
     # Half-precision kernels read the number before it is rounded.
     if dtype not in (torch.float32, torch.float64) or not abs(number or 0) < 2**53:
         return arguments
-    return arguments | {"other": torch.tensor(number, dtype=torch.float64).to(dtype)}
+    return arguments | {"other": torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)}

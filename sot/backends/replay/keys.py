@@ -1,6 +1,6 @@
 """The key of a call: everything that selects kernels or their arguments, and no address.
 
-`runtime.cpp` has a faster version of `describe`, which tells the same calls apart.
+`csrc/key.h` has a faster version of `describe`, which tells the same calls apart.
 """
 
 from collections.abc import Hashable, Sequence
@@ -52,13 +52,8 @@ def describe(inputs: Sequence[Any], pinned: bytes) -> Hashable:
     """`pinned` marks the int inputs whose value counts. Of other numbers, only the type does."""
     if refusal := obstacle(inputs):
         return refusal
-    return _key(
-        inputs,
-        [
-            type(v) is float or (type(v) is int and not pin)
-            for v, pin in zip(inputs, pinned, strict=True)
-        ],
-    )
+    marks = zip(inputs, pinned, strict=True)
+    return _key(inputs, [type(v) is float or (type(v) is int and not pin) for v, pin in marks])
 
 
 def exact(inputs: Sequence[Any]) -> Hashable:
@@ -91,4 +86,5 @@ def _modes() -> Hashable:
         for device in ("cpu", "cuda")
     ]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    return *modes, *autocast, torch.get_num_threads(), private_torch.kernel_switches()
+    switches = torch.get_num_threads(), private_torch.kernel_switches()
+    return *modes, *autocast, *switches, private_torch.default_devices()

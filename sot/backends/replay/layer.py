@@ -11,13 +11,13 @@ from torch.fx import GraphModule, Node
 
 from sot.backends.replay import budget, keys, native, partition
 from sot.backends.replay.budget import Entry, Table, clock
-from sot.backends.replay.driver import Driver, Refusal, Refused
+from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for, report
 from sot.backends.replay.harness import harness
 from sot.backends.replay.recorder import Recorder
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import tensors_in
 from sot.ir.subgraph import Subgraph, to_function
-from sot.report import counters, note
+from sot.report import counters
 
 _MOST_SIGHTINGS = 2048
 _NEVER = -(1 << 62)
@@ -58,7 +58,9 @@ class Region:
         self._eager = to_function(subgraph)
         self._parts: Callable[..., tuple[Any, ...]] | None = None
         self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
+        self._needs_runtime: bool | None = None
         self._pinned = bytes(len(subgraph.inputs))
+        """Marks the int inputs that are part of the key."""
         self._table = Table()
         self._early = Table()
         """Replays under keys that Python described, from before the native runtime was loaded."""
@@ -100,8 +102,10 @@ class Region:
             self._sightings.clear()
             self._describe = runtime.describe
             return self._describe
-        on_host = all(tensor.is_cpu for tensor in tensors_in(inputs))
-        return None if on_host and not self._backend.forced else keys.describe
+        if self._needs_runtime is None:
+            on_host = all(tensor.is_cpu for tensor in tensors_in(inputs))
+            self._needs_runtime = on_host and not self._backend.forced
+        return None if self._needs_runtime else keys.describe
 
     def _take_early(self, key: Hashable, inputs: Sequence[Any]) -> Entry | None:
         if not self._early:
@@ -122,7 +126,7 @@ class Region:
             self._sightings.clear()
         seen = self._sightings.setdefault(hash(key), [0, next(clock)])
         seen[0] += 1
-        due = seen[0] == self._patience or (seen[0] > 0 and seen[0] % self._retry_period() == 0)
+        due = self._is_due(seen[0])
         if due and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):
@@ -133,14 +137,19 @@ class Region:
             seen[0] -= 1
         return self._eager(*inputs)
 
-    def _retry_period(self) -> int:
-        return max(budget.SIGHTINGS_TO_EVICT, self._patience)
+    def _is_due(self, sightings: int) -> bool:
+        """Whether to try recording: at 1, 2, 4 and 8 sightings, then at a steady rate."""
+        steady = sightings % budget.SIGHTINGS_TO_EVICT == 0
+        return sightings >= self._patience and (steady or sightings.bit_count() == 1)
 
     def _admit(self, key: Hashable, inputs: Sequence[Any], seen: list[int]) -> Driver | None:
         """Return the driver to record this call with, if it should be recorded."""
         driver = keys.obstacle(inputs) or self._backend.choose(tensors_in(inputs))
         if isinstance(driver, Refusal):
-            self._refuse(key, driver)
+            if driver.code == "mode":  # a native key does not show every mode, and modes end
+                self._note(driver)
+            else:
+                self._refuse(key, driver)
             return None
         # Another thread may have changed what a key holds since this one was made.
         stale = key != (self._describe or keys.describe)(inputs, self._pinned)
@@ -169,13 +178,13 @@ class Region:
         else:
             try:
                 self._keep(key, inputs, recorder, driver)
-            except Refused as refused:
-                self._refuse(key, refused.refusal)
+            except Exception as error:
+                self._refuse(key, refusal_for(error))
         return outputs
 
     def _split(self, recorder: Recorder) -> None:
         for node, refusal in recorder.refusals.items():
-            note("refusal", *refusal, node.meta.get("place"))
+            report(refusal, node.meta.get("place"))
 
         def is_worthwhile(nodes: Sequence[Node]) -> bool:
             return self._backend.is_worthwhile([node for node in nodes if node in recorder.busy])
@@ -242,4 +251,4 @@ class Region:
         self._note(refusal)
 
     def _note(self, refusal: Refusal) -> None:
-        note("refusal", *refusal, self._subgraph.place)
+        report(refusal, self._subgraph.place)

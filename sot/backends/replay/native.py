@@ -1,4 +1,4 @@
-"""Build `runtime.cpp` once, in the background, and load it from the disk cache.
+"""Build the runtime in `csrc` once, in the background, and load it from the disk cache.
 
 A file lock is the only coordination. Whoever gets it and finds no library starts a builder, which
 inherits the lock, so the lock is free exactly when no build runs. No thread is involved, which
@@ -26,8 +26,8 @@ from sot import flags, private_torch
 from sot.backends.replay import builder
 from sot.report import note
 
-SOURCE = Path(__file__).with_name("runtime.cpp")
-_POLL_SECONDS = 0.2
+SOURCE = Path(__file__).with_name("csrc") / "module.cpp"
+_POLL_SECONDS = 0.05
 
 
 class _Unavailable(Exception):
@@ -55,25 +55,25 @@ class Loader:
         pending = self.module is None and not self.failed
         if pending and time.monotonic() >= self._next_poll and self._mutex.acquire(blocking=False):
             try:
-                self._advance(wait=False)
+                self._advance()
                 self._next_poll = time.monotonic() + _POLL_SECONDS
             finally:
                 self._mutex.release()
         return self.module
 
     def settle(self) -> None:
-        with self._mutex:
-            while self.module is None and not self.failed:
-                self._advance(wait=True)
+        # Waiting on the file lock could last for good, since a forked child may inherit it.
+        while self.poll() is None and not self.failed:
+            time.sleep(_POLL_SECONDS)
 
     def after_fork(self) -> None:
         self._mutex = threading.Lock()
 
-    def _advance(self, wait: bool) -> None:
+    def _advance(self) -> None:
         try:
             library = self._library = self._library or self._library_path()
-            if builder.is_intact(library) or self._build(library, wait):
-                self.module = _import(library)
+            if builder.is_intact(library) or self._build(library):
+                self.module = self._import(library)
                 if self._builder is not None:
                     self._builder.wait()
         except (_Unavailable, ImportError, OSError) as error:
@@ -82,12 +82,23 @@ class Loader:
             note("refusal", "no-runtime", reason)
             _warn(reason)
 
+    def _import(self, library: Path) -> ModuleType:
+        spec = importlib.util.spec_from_file_location("dy2st_runtime", library)
+        assert spec is not None and spec.loader is not None
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        if not private_torch.reads_tensors_rightly(module.implementation):
+            raise _Unavailable(f"torch {torch.__version__} lays out tensors in an unknown way")
+        return module
+
     def _library_path(self) -> Path:
         identity = (torch.__version__, torch.version.git_version, *_options(), sys.version)
-        digest = hashlib.sha256(self._source.read_bytes() + repr(identity).encode()).hexdigest()
+        files = [self._source, *sorted(self._source.parent.glob("*.h"))]
+        text = b"".join(file.read_bytes() for file in files) + repr(identity).encode()
+        digest = hashlib.sha256(text).hexdigest()
         return flags.SOT_CACHE_DIR.get().absolute() / f"runtime-{digest[:16]}.so"
 
-    def _build(self, library: Path, wait: bool) -> bool:
+    def _build(self, library: Path) -> bool:
         """Return whether the library is there now. If nobody is building it, begin to."""
         import fcntl  # absent on Windows, which then counts as having no runtime
 
@@ -95,7 +106,7 @@ class Loader:
         log = library.with_suffix(".log")
         with library.with_suffix(".lock").open("ab") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
             if builder.is_intact(library):
@@ -139,14 +150,6 @@ def _options() -> list[str]:
         *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
     ]
-
-
-def _import(library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("dy2st_runtime", library)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _warn(message: str) -> None:

@@ -1,7 +1,7 @@
 """Run a subgraph once, for real, and learn either its plan or the nodes that prevent one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,7 +90,8 @@ class Recorder:
         if refusal := rules.call_objection(node, tensors):
             result = call_node(node, args, kwargs)
         else:
-            with self._tape:
+            whole = rules.call_name(node) in rules.KEPT_WHOLE and not _needs_gradient(tensors)
+            with self._tape, private_torch.composites_whole() if whole else nullcontext():
                 result = call_node(node, args, kwargs)
             refusal = self._tape.refusal or self._objection(node, operands, tensors, result)
         self._values[node] = result
@@ -201,3 +202,7 @@ class Recorder:
         raise Refused(
             "detached-output", "an output shares an input's memory without being its view"
         )
+
+
+def _needs_gradient(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

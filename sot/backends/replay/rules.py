@@ -35,6 +35,11 @@ STORAGE_READS = names("""
     as_strided as_strided_ as_strided_copy as_strided_scatter slice_scatter select_scatter
     diagonal_scatter pin_memory
 """)
+# Under an interceptor these expand to other kernels than in eager, so they are recorded whole.
+KEPT_WHOLE = names("""
+    max_pool1d linalg_svdvals linalg_eigvals linalg_eigvalsh linalg_cond linalg_matrix_norm
+    linalg_matrix_rank nuclear_norm
+""")
 # The key fixes what these return.
 METADATA = names("""
     size shape dim ndim ndimension numel nelement len __len__ stride is_contiguous dtype device
@@ -58,6 +63,11 @@ _PURE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
 UNTAGGED_DYNAMIC_SHAPES = names("_pack_padded_sequence _ctc_loss _histogramdd_bin_edges")
 CHANGES_STORAGE = names("resize_ resize_as_ set_ _resize_output_")
 SHAPE_QUERIES = names("is_same_size _fused_sdp_choice")
+# Beside their tensors, these return ints that only repeat the sizes of their inputs.
+RETURN_SIZES = names("""
+    _scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable
+""")
 INDEXING = names("index _unsafe_index")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 UNDECLARED_WRITES = dict.fromkeys(
@@ -74,6 +84,7 @@ def call_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+@cache
 def operator_name(op: Operator) -> str:
     return op.__name__.partition(".")[0]
 
@@ -139,10 +150,15 @@ def _operator_objection(op: Operator) -> Refusal | None:
     return None
 
 
+def written_arguments(op: Operator, arguments: dict[str, Any]) -> tuple[str, ...]:
+    declared, undeclared = _writes(op)
+    return declared + undeclared if arguments.get("training", True) else declared
+
+
 @cache
-def written_arguments(op: Operator) -> tuple[str, ...]:
-    declared = [argument.name for argument in private_torch.arguments(op) if argument.written]
-    return (*declared, *UNDECLARED_WRITES.get(operator_name(op), ()))
+def _writes(op: Operator) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    declared = tuple(argument.name for argument in private_torch.arguments(op) if argument.written)
+    return declared, UNDECLARED_WRITES.get(operator_name(op), ())
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from sot import private_torch
 from sot.backends.replay import rules
-from sot.backends.replay.driver import Driver, Refusal, Refused
+from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for
 from sot.ir.plan import Buffer, Kernel, Plan, View, leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
 
@@ -77,14 +77,14 @@ class Tape(private_torch.Interceptor):
         given = dict(zip(_parameter_names(op), args, strict=False)) | kwargs
         try:
             kernel = self._before(op, given)
-        except Refused as refused:
-            self.refusal = refused.refusal
+        except Exception as error:
+            self.refusal = refusal_for(error)
         result = op(*args, **kwargs)
         if self.refusal is None:
             try:
                 self._after(kernel, given, result)
-            except Refused as refused:
-                self.refusal = refused.refusal
+            except Exception as error:
+                self.refusal = refusal_for(error)
         return result
 
     def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -113,23 +113,25 @@ class Tape(private_torch.Interceptor):
             self.lifted = True
             return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
         arguments = {name: map_leaves(self._operand, value) for name, value in given.items()}
-        written = leaves([arguments.get(name) for name in rules.written_arguments(op)])
+        written = leaves([arguments.get(name) for name in rules.written_arguments(op, given)])
         return Kernel(op, arguments, [], [v for v in written if isinstance(v, View)], self.node)
 
     def _operand(self, value: Any) -> Any:
         return self.view(value) if isinstance(value, torch.Tensor) else value
 
     def _after(self, kernel: Kernel, given: dict[str, Any], result: Any) -> None:
-        op, returned = kernel.op, list(leaves(result))
+        op, returned = kernel.op, leaves(result)
         if rules.operator_name(op) in rules.SHAPE_QUERIES:
             return
         if torch.Tag.inplace_view in op.tags:
             if self.view(given["self"]).buffer < self._first_buffer:
                 raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
             return
+        if rules.operator_name(op) in rules.RETURN_SIZES:
+            returned = [None if type(value) is int else value for value in returned]
         if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
             raise Refused("host-read", f"{op} returns a Python value")
-        targets = tensors_in([given.get(name) for name in rules.written_arguments(op)])
+        targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
         if [self.view(tensor) for tensor in targets] != kernel.writes:
             raise Refused("metadata-write", f"{op} resizes a tensor")
         kernel.results = [None if value is None else self.adopt(value) for value in returned]

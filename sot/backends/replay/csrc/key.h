@@ -1,0 +1,167 @@
+// The key of a call, as bytes. It tells apart at least the calls that `keys.describe` does.
+
+#pragma once
+
+#include "objects.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/GradMode.h>
+
+#include <bitset>
+
+namespace at::autocast {
+ScalarType get_autocast_dtype(DeviceType);
+}
+
+namespace dy2st {
+
+class Key {
+ public:
+  void add_input(PyObject* value, bool pinned) {
+    if (PyFloat_CheckExact(value) || (PyLong_CheckExact(value) && !pinned)) {
+      put(kVarying, Py_TYPE(value));
+    } else {
+      add(value);
+    }
+  }
+
+  PyObject* finish() {
+    add_modes();
+    Ref bytes(PyBytes_FromStringAndSize(bytes_.data(), bytes_.size()));
+    if (objects_.empty()) return bytes.share();
+    Ref key(PyTuple_New(objects_.size() + 1));
+    PyTuple_SET_ITEM(key.object, 0, bytes.share());
+    for (size_t i = 0; i < objects_.size(); i++) {
+      PyTuple_SET_ITEM(key.object, i + 1, Py_NewRef(objects_[i]));
+    }
+    return key.share();
+  }
+
+ private:
+  enum Tag { kVarying, kSequence, kObject, kOddTensor, kTensor, kTensorOfLastKind };
+  struct Seen {
+    const c10::StorageImpl* storage;
+    const c10::TensorImpl* tensor;
+  };
+
+  // Small values take one byte, which keeps hashing the key cheap.
+  void put_one(uint64_t value) {
+    for (; value >= 128; value >>= 7) bytes_.push_back(static_cast<char>(value | 128));
+    bytes_.push_back(static_cast<char>(value));
+  }
+  template <class... Values>
+  void put(Values... values) {
+    (put_one((uint64_t)values), ...);
+  }
+
+  void add(PyObject* value) {
+    if (is_tensor(value)) return add_tensor(value);
+    if (is_sequence(value)) {
+      put(kSequence, Py_TYPE(value), items(value).size());
+      for (auto* item : items(value)) add(item);
+      return;
+    }
+    // The layer refuses other types, so their values do not matter.
+    put(kObject, Py_TYPE(value));
+    if (PyLong_CheckExact(value) || PyBool_Check(value) || PyUnicode_CheckExact(value) ||
+        THPDtype_Check(value) || THPDevice_Check(value) || THPLayout_Check(value) ||
+        THPMemoryFormat_Check(value) || (PyObject*)Py_TYPE(value) == THPGeneratorClass) {
+      objects_.push_back(value);
+    }
+  }
+
+  void add_tensor(PyObject* value) {
+    const at::Tensor& tensor = unpack(value);
+    const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    auto* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+    const auto keys = impl->key_set();
+    if ((type != THPVariableClass && type != ParameterClass) || !keys.has(c10::DispatchKey::Dense) ||
+        impl->is_nested() || !impl->has_storage() ||
+        (impl->numel() && !impl->unsafe_storage().nbytes())) {
+      return put(kOddTensor);
+    }
+    const bool has_tangent = impl->autograd_meta() && tensor._fw_grad(0).defined();
+    const uint64_t kind = static_cast<uint64_t>(tensor.scalar_type()) << 16 |
+        static_cast<uint8_t>(impl->device().index()) << 8 | has_tangent << 1 | impl->requires_grad();
+    if (keys == last_keys_ && kind == last_kind_) {
+      put(kTensorOfLastKind);
+    } else {
+      put(kTensor, keys.raw_repr(), kind);
+      last_keys_ = keys;
+      last_kind_ = kind;
+    }
+    put(impl->dim());
+    for (int64_t size : impl->sizes()) put(size);
+    for (int64_t stride : impl->strides()) put(stride);
+    add_aliasing(impl);
+    on_accelerator_ |= !impl->is_cpu();
+  }
+
+  void add_aliasing(const c10::TensorImpl* tensor) {
+    const auto* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
+    const size_t bit = (reinterpret_cast<uintptr_t>(storage) * 0x9E3779B97F4A7C15ull) >> 50;
+    if (maybe_seen_[bit]) {
+      for (size_t i = 0; i < seen_.size(); i++) {
+        if (seen_[i].storage != storage) continue;
+        size_t same = i;
+        while (same < seen_.size() && seen_[same].tensor != tensor) same++;
+        put(i + 1, same, tensor->storage_offset() - seen_[i].tensor->storage_offset());
+        return seen_.push_back({storage, tensor});
+      }
+    }
+    put(0);
+    maybe_seen_[bit] = true;
+    seen_.push_back({storage, tensor});
+  }
+
+  // The default device is a torch function mode. The layer refuses any other.
+  void add_function_modes() {
+    using Stack = at::impl::PythonTorchFunctionTLS;
+    const int64_t count = at::impl::torch_function_mode_enabled() ? Stack::stack_len() : 0;
+    put(count);
+    for (int64_t i = 0; i < count; i++) {
+      const auto& held = Stack::get_stack_at(i);
+      PyObject* mode = held->ptr(&held->pyinterpreter());
+      put(Py_TYPE(mode));
+      if (std::string_view(Py_TYPE(mode)->tp_name) != "DeviceContext") continue;
+      Ref device = field(mode, "device");
+      if (!THPDevice_Check(device)) continue;
+      const at::Device& chosen = reinterpret_cast<THPDevice*>(device.object)->device;
+      put(chosen.type(), chosen.index());
+    }
+  }
+
+  void add_modes() {
+    add_function_modes();
+    auto& context = at::globalContext();
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    put(local.included_.raw_repr(), local.excluded_.raw_repr(), c10::GradMode::is_enabled(),
+        c10::get_default_dtype_as_scalartype(),
+        at::autocast::get_autocast_dtype(at::kCPU), at::get_num_threads(),
+        context.deterministicAlgorithms(), context.userEnabledMkldnn(),
+        context.userEnabledFlashSDP(), context.userEnabledMathSDP(),
+        context.allowFP16BF16ReductionMathSDP());
+    for (auto backend : context.sDPPriorityOrder()) put(backend);
+    if (!on_accelerator_) return;
+    put(at::autocast::get_autocast_dtype(at::kCUDA), context.userEnabledCuDNN(),
+        context.benchmarkCuDNN(), context.deterministicCuDNN(),
+        context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP(),
+        context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS(),
+        context.allowFP16AccumulationCuBLAS());
+    for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
+      put(context.float32Precision(at::Float32Backend::CUDA, op));
+    }
+  }
+
+  c10::SmallVector<char, 2048> bytes_;
+  c10::SmallVector<PyObject*, 8> objects_;
+  c10::SmallVector<Seen, 256> seen_;
+  std::bitset<1 << 14> maybe_seen_;
+  c10::DispatchKeySet last_keys_;
+  uint64_t last_kind_ = 0;
+  bool on_accelerator_ = false;
+};
+
+}  // namespace dy2st

@@ -1,0 +1,68 @@
+// The native half of the replay layer, as a Python module. It is one translation unit.
+
+#include "key.h"
+#include "program.h"
+
+using namespace dy2st;
+
+namespace {
+
+template <PyObject* (*function)(PyObject* const*), Py_ssize_t arity>
+PyObject* exported(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  try {
+    TORCH_CHECK_TYPE(count == arity, "expected ", arity, " arguments");
+    return function(args);
+  } catch (const PythonError&) {
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
+}
+
+PyObject* describe(PyObject* const* args) {
+  const auto inputs = items(args[0]);
+  TORCH_CHECK_VALUE(PyBytes_Size(args[1]) == (Py_ssize_t)inputs.size(), "wrong number of inputs");
+  Key key;
+  for (size_t i = 0; i < inputs.size(); i++) key.add_input(inputs[i], PyBytes_AS_STRING(args[1])[i]);
+  return key.finish();
+}
+
+constexpr const char* kCapsule = "dy2st.Program";
+
+Program* program_in(PyObject* capsule) {
+  return static_cast<Program*>(PyCapsule_GetPointer(capsule, kCapsule));
+}
+
+PyObject* load(PyObject* const* args) {
+  return PyCapsule_New(new Program(args[0]), kCapsule, [](PyObject* o) { delete program_in(o); });
+}
+
+PyObject* run(PyObject* const* args) {
+  Program* program = program_in(args[0]);
+  return program ? program->run(args[1], args[2]) : nullptr;
+}
+
+// The step that made this thread's last run fail, or -1, and whether its result was unexpected.
+PyObject* last_failure(PyObject* const*) {
+  const long long step = std::exchange(failed_step, -1);
+  return Py_BuildValue("(LN)", step, PyBool_FromLong(std::exchange(diverged, false)));
+}
+
+// Lets the loader verify `TensorObject` before anything follows the pointer in it.
+PyObject* implementation(PyObject* const* args) {
+  return PyLong_FromVoidPtr(unpack(args[0]).unsafeGetTensorImpl());
+}
+
+PyMethodDef methods[] = {
+    {"implementation", (PyCFunction)(void*)exported<implementation, 1>, METH_FASTCALL, nullptr},
+    {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
+    {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
+    {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
+    {"last_failure", (PyCFunction)(void*)exported<last_failure, 0>, METH_FASTCALL, nullptr},
+    {},
+};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "dy2st_runtime", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_dy2st_runtime() { return PyModule_Create(&module); }

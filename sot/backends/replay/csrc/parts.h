@@ -1,0 +1,91 @@
+// The parts of a program. They mirror those of `sot/ir/plan.py` and `host_program.py`.
+
+#pragma once
+
+#include "objects.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CPUAllocator.h>
+
+namespace dy2st {
+
+struct View {
+  int64_t buffer = -1, offset = 0;
+  std::vector<int64_t> size, stride;
+
+  View() = default;
+  explicit View(PyObject* o)
+      : buffer(integer(field(o, "buffer"))), offset(integer(field(o, "offset"))),
+        size(integers(field(o, "size"))), stride(integers(field(o, "stride"))) {}
+
+  bool describes(const at::Tensor& tensor) const {
+    if (!tensor.defined() || tensor.sizes() != size) return false;
+    for (size_t d = 0; d < size.size(); d++) {
+      if (size[d] > 1 && tensor.strides()[d] != stride[d]) return tensor.numel() == 0;
+    }
+    return tensor.storage_offset() == 0;
+  }
+};
+
+at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype, const View& view) {
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.size, view.stride, view.offset);
+  return tensor;
+}
+
+c10::Storage allocate(size_t nbytes) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, c10::GetCPUAllocator(), true);
+}
+
+void store(const at::Tensor& tensor, const at::Scalar& value) {
+  void* data = tensor.mutable_data_ptr();
+  if (value.isBoolean()) *static_cast<bool*>(data) = value.toBool();
+  else if (value.isFloatingPoint()) *static_cast<double*>(data) = value.toDouble();
+  else if (value.isComplex()) *static_cast<c10::complex<double>*>(data) = value.toComplexDouble();
+  else *static_cast<int64_t*>(data) = value.toLong();
+}
+
+// A Python number where the schema says Tensor. Its mark keeps it out of type promotion.
+at::Tensor wrapped_number(const at::Scalar& value) {
+  const auto dtype = c10::scalarTypeToTypeMeta(value.type());
+  auto tensor = make_tensor(allocate(dtype.itemsize()), dtype, View());
+  tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  store(tensor, value);
+  return tensor;
+}
+
+struct Buffer {
+  c10::Storage window, owner;
+  caffe2::TypeMeta dtype;
+  int64_t input, lead;  // the input's first element lies `lead` elements into the buffer
+  bool written = false;
+
+  void point_at(const void* data) {
+    window.set_data_ptr_noswap(c10::DataPtr(const_cast<void*>(data), c10::Device(c10::kCPU)));
+  }
+  void own(c10::Storage storage) {
+    owner = std::move(storage);
+    point_at(owner.data());
+  }
+};
+
+struct Step {
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;
+  std::vector<View> adopted;
+  std::vector<int64_t> allocated, freed;
+};
+
+struct Slot {
+  size_t step, argument, slot;
+  bool as_tensor;
+};
+
+struct Output {
+  enum Relation { kSame, kView, kDetached };
+  View view;
+  int64_t relation, input, input_offset;
+};
+
+}  // namespace dy2st

@@ -1,0 +1,269 @@
+// A host program: read once from Python, then run through the boxed dispatcher without the GIL.
+//
+// Each buffer is a storage that owns nothing, and each view a tensor made once on it. A call only
+// points the storages at memory: the caller's inputs, the arena, or what a kernel returned.
+
+#pragma once
+
+#include "parts.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <atomic>
+
+namespace dy2st {
+
+struct Warnings : c10::WarningHandler {
+  std::vector<std::string> messages;
+  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
+};
+
+thread_local int64_t failed_step = -1;
+thread_local bool diverged = false;
+
+class Program {
+ public:
+  explicit Program(PyObject* program) : arena_(integer(field(program, "arena"))) {
+    c10::InferenceMode no_autograd_keys;
+    Ref plan = field(program, "plan"), known(PyDict_New());
+    read_buffers(program, plan);
+    Ref steps = field(program, "steps");
+    for (auto* step : items(steps)) read_step(step, known);
+    read_outputs(plan);
+    views_.clear();
+  }
+
+  // Returns None, having done nothing, if the program is in use or cannot take these numbers.
+  PyObject* run(PyObject* inputs, PyObject* numbers) {
+    if (busy_.exchange(true)) Py_RETURN_NONE;
+    struct Release {
+      Program& program;
+      ~Release() {
+        for (int64_t buffer : program.owned_) program.buffers_[buffer].owner = {};
+        program.stack_.clear();
+        for (PyObject* tensor : program.tensors_) Py_DECREF(tensor);
+        program.tensors_.clear();
+        program.held_.clear();
+        program.busy_ = false;
+      }
+    } release{*this};
+    if (!set_numbers(numbers)) Py_RETURN_NONE;
+    collect(inputs);
+    TORCH_CHECK_VALUE(tensors_.size() == input_count_, "wrong number of input tensors");
+    bind_inputs();
+    Warnings warnings;
+    execute(warnings);
+    for (const auto& message : warnings.messages) {
+      if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw PythonError{};
+    }
+    return build_outputs();
+  }
+
+ private:
+  void read_buffers(PyObject* program, PyObject* plan) {
+    Ref buffers = field(plan, "buffers"), placed = field(program, "placed");
+    for (auto* buffer : items(buffers)) {
+      const int64_t index = buffers_.size(), input = optional_index(field(buffer, "input"));
+      Ref dtype = field(buffer, "dtype");
+      c10::Storage window(c10::Storage::use_byte_size_t(), integer(field(buffer, "nbytes")),
+                          c10::DataPtr(nullptr, c10::Device(c10::kCPU)));
+      buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type),
+                          input, View(field(buffer, "root")).offset});
+      if (auto* offset = PyDict_GetItem(placed, Ref(PyLong_FromLongLong(index)))) {
+        placed_.emplace_back(index, integer(offset));
+      } else {
+        (input < 0 ? owned_ : bound_).push_back(index);
+      }
+    }
+    for (int64_t buffer : integers(field(program, "written"))) buffers_.at(buffer).written = true;
+    bumped_ = integers(field(plan, "bumped"));
+    input_count_ = items(field(plan, "inputs")).size();
+  }
+
+  void read_step(PyObject* step, PyObject* known) {
+    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
+        text(field(step, "name")).c_str(), text(field(step, "overload")).c_str());
+    Ref given = field(step, "arguments"), adopted = field(step, "adopted");
+    Step result{op, {}, {}, integers(field(step, "allocated")), integers(field(step, "freed"))};
+    for (const auto& argument : op.schema().arguments()) {
+      PyObject* value = PyDict_GetItemString(given, argument.name().c_str());
+      if (!value) {
+        TORCH_CHECK_TYPE(argument.default_value(), "no value for ", argument.name());
+        result.arguments.push_back(*argument.default_value());
+      } else if (PyObject_HasAttrString(value, "slot")) {
+        const bool as_tensor = argument.type()->kind() == c10::TypeKind::TensorType;
+        const size_t slot = integer(field(value, "slot"));
+        slots_.push_back({steps_.size(), result.arguments.size(), slot, as_tensor});
+        result.arguments.emplace_back();
+      } else {
+        result.arguments.push_back(convert(value, argument.type(), known));
+      }
+    }
+    for (auto* view : items(adopted)) result.adopted.push_back(view == Py_None ? View() : View(view));
+    steps_.push_back(std::move(result));
+  }
+
+  c10::IValue convert(PyObject* value, const c10::TypePtr& type, PyObject* known) {
+    using Kind = c10::TypeKind;
+    if (type->kind() == Kind::TensorType) return operand(value, known);
+    if (value == Py_None) return {};
+    if (type->kind() == Kind::OptionalType) return convert(value, type->containedType(0), known);
+    if (type->kind() == Kind::ListType) {
+      c10::impl::GenericList list(type->containedType(0));
+      for (auto* item : items(value)) list.push_back(convert(item, type->containedType(0), known));
+      return list;
+    }
+    if (THPDtype_Check(value)) return ((THPDtype*)value)->scalar_type;
+    if (THPLayout_Check(value)) return ((THPLayout*)value)->layout;
+    if (THPMemoryFormat_Check(value)) return ((THPMemoryFormat*)value)->memory_format;
+    if (THPDevice_Check(value)) return ((THPDevice*)value)->device;
+    if (type->kind() == Kind::GeneratorType) return ((THPGenerator*)value)->cdata;
+    if (type->kind() == Kind::StringType) return text(value);
+    if (type->kind() == Kind::FloatType) return number(value).toDouble();
+    return number(value);
+  }
+
+  at::Tensor operand(PyObject* value, PyObject* known) {
+    if (value == Py_None) return {};
+    if (is_tensor(value)) return unpack(value);
+    if (!PyObject_HasAttrString(value, "buffer")) return wrapped_number(number(value));
+    if (auto* index = PyDict_GetItem(known, value)) return views_[integer(index)];
+    if (PyDict_SetItem(known, value, Ref(PyLong_FromSize_t(views_.size()))) < 0) throw PythonError{};
+    const View view(value);
+    const Buffer& buffer = buffers_.at(view.buffer);
+    return views_.emplace_back(make_tensor(buffer.window, buffer.dtype, view));
+  }
+
+  void read_outputs(PyObject* plan) {
+    Ref bases(PyDict_Values(field(plan, "bases")));
+    Ref outputs = field(plan, "outputs"), inputs = field(plan, "inputs");
+    for (auto* base : items(bases)) bases_.emplace_back(base);
+    for (auto* output : items(outputs)) {
+      const int64_t input = optional_index(field(output, "input"));
+      outputs_.push_back({View(field(output, "view")), integer(field(field(output, "relation"), "value")),
+                          input, input < 0 ? 0 : View(items(inputs)[input]).offset});
+    }
+  }
+
+  bool set_numbers(PyObject* numbers) {
+    for (const Slot& slot : slots_) {
+      PyObject* given = items(numbers).at(slot.slot);
+      int overflow = 0;
+      if (PyLong_Check(given)) PyLong_AsLongLongAndOverflow(given, &overflow);
+      if (overflow) return false;
+      c10::IValue& argument = steps_[slot.step].arguments[slot.argument];
+      if (!slot.as_tensor) argument = number(given);
+      else if (argument.isNone()) argument = wrapped_number(number(given));
+      else store(argument.toTensor(), number(given));
+    }
+    return true;
+  }
+
+  void collect(PyObject* values) {
+    for (auto* value : items(values)) {
+      if (is_tensor(value)) tensors_.push_back(Py_NewRef(value));
+      else if (is_sequence(value)) collect(value);
+    }
+  }
+
+  void bind_inputs() {
+    for (int64_t index : bound_) {
+      Buffer& buffer = buffers_[index];
+      const at::Tensor& tensor = unpack(tensors_[buffer.input]);
+      // Another thread may assign to `.data` while the GIL is released.
+      const c10::Storage& storage = held_.emplace_back(tensor.storage());
+      const void* data = buffer.written ? storage.mutable_data() : storage.data();
+      const int64_t start = (tensor.storage_offset() - buffer.lead) * buffer.dtype.itemsize();
+      buffer.point_at(data ? static_cast<const char*>(data) + start : nullptr);
+    }
+    for (int64_t input : bumped_) unpack(tensors_[input]).unsafeGetTensorImpl()->bump_version();
+  }
+
+  void execute(Warnings& warnings) {
+    struct WithoutGil {
+      PyThreadState* state = PyEval_SaveThread();
+      ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state); }
+    } without_gil;
+    c10::WarningUtils::WarningHandlerGuard handler(&warnings);
+    c10::InferenceMode no_autograd;
+    c10::impl::ExcludeDispatchKeyGuard kernels_only(
+        c10::autocast_dispatch_keyset | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView));
+    const c10::DataPtr arena = c10::GetCPUAllocator()->allocate(arena_);
+    if (arena.get() != last_arena_) {
+      last_arena_ = static_cast<char*>(arena.get());
+      for (auto [buffer, offset] : placed_) buffers_[buffer].point_at(last_arena_ + offset);
+    }
+    size_t index = 0;
+    try {
+      for (; index < steps_.size(); index++) call(steps_[index]);
+    } catch (...) {
+      failed_step = index;
+      throw;
+    }
+  }
+
+  void call(const Step& step) {
+    for (int64_t index : step.allocated) buffers_[index].own(allocate(buffers_[index].window.nbytes()));
+    stack_.assign(step.arguments.begin(), step.arguments.end());
+    step.op.callBoxed(stack_);
+    size_t position = 0;
+    if (!step.adopted.empty()) {
+      for (const c10::IValue& result : stack_) {
+        if (!result.isList()) adopt(step, position++, result);
+        else for (const c10::IValue& item : result.toListRef()) adopt(step, position++, item);
+      }
+    }
+    stack_.clear();
+    for (int64_t index : step.freed) buffers_[index].owner = {};
+  }
+
+  void adopt(const Step& step, size_t position, const c10::IValue& result) {
+    const View& view = step.adopted.at(position);
+    if (view.buffer < 0) return;
+    Buffer& buffer = buffers_[view.buffer];
+    if (!result.isTensor() || !view.describes(result.toTensor()) ||
+        result.toTensor().dtype() != buffer.dtype) {
+      diverged = true;
+      TORCH_CHECK(false, "dy2st recorded another result layout for ", step.op.schema().name());
+    }
+    buffer.own(result.toTensor().storage());
+  }
+
+  PyObject* build_outputs() {
+    c10::SmallVector<at::Tensor, 8> bases;
+    for (const View& base : bases_) {
+      bases.push_back(make_tensor(buffers_[base.buffer].owner, buffers_[base.buffer].dtype, base));
+    }
+    Ref result(PyTuple_New(outputs_.size()));
+    for (size_t i = 0; i < outputs_.size(); i++) {
+      const auto& [view, relation, input, input_offset] = outputs_[i];
+      size_t base = 0;
+      while (input < 0 && bases_[base].buffer != view.buffer) base++;
+      at::Tensor tensor = input < 0 ? bases[base] : unpack(tensors_[input]);
+      const int64_t start = input < 0 ? 0 : tensor.storage_offset() - input_offset;
+      if (relation != Output::kSame) tensor = tensor.as_strided(view.size, view.stride, start + view.offset);
+      if (relation == Output::kDetached) tensor = tensor.detach();
+      PyTuple_SET_ITEM(result.object, i, Ref(THPVariable_Wrap(tensor)).share());
+    }
+    return result.share();
+  }
+
+  size_t arena_, input_count_ = 0;
+  std::vector<Buffer> buffers_;
+  std::vector<int64_t> bound_, owned_, bumped_;
+  std::vector<std::pair<int64_t, int64_t>> placed_;
+  std::vector<at::Tensor> views_;
+  std::vector<Step> steps_;
+  std::vector<Slot> slots_;
+  std::vector<View> bases_;
+  std::vector<Output> outputs_;
+
+  // The state of the one call in progress.
+  std::atomic<bool> busy_ = false;
+  char* last_arena_ = nullptr;
+  std::vector<PyObject*> tensors_;  // copying an at::Tensor would call back into Python
+  std::vector<c10::Storage> held_;
+  std::vector<c10::IValue> stack_;
+};
+
+}  // namespace dy2st
