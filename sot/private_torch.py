@@ -107,6 +107,9 @@ def interposed_mode() -> str | None:
     return "torch.jit.trace" if _C._get_tracing_state() else None
 
 
+_LAZY_VALUES = _KeySet(_Key.Conjugate) | _KeySet(_Key.Negative) | _KeySet(_Key.ZeroTensor)
+
+
 class Interceptor:
     """Inside `with`, this thread's ATen calls go to `intercept`.
 
@@ -119,7 +122,10 @@ class Interceptor:
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self.intercept(op, args, kwargs or {})
+        # torch turns off every key above Python's, but a kernel may make conjugate views inside.
+        excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            return self.intercept(op, args, kwargs or {})
 
     def __enter__(self) -> None:
         _C._push_on_torch_dispatch_stack(self)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -96,13 +97,13 @@ def to_function(
 
 def substitute(value: Any, values: Mapping[Node, Any]) -> Any:
     """Replace nodes by their values. Unlike fx's own helper, it gives ordinary lists."""
-
-    def replace(leaf: Any) -> Any:
-        if isinstance(leaf, slice):
-            return slice(*map_leaves(replace, (leaf.start, leaf.stop, leaf.step)))
-        return values[leaf] if isinstance(leaf, Node) else leaf
-
-    return map_leaves(replace, value)
+    if isinstance(value, Node):
+        return values[value]
+    if isinstance(value, slice):
+        return slice(*substitute((value.start, value.stop, value.step), values))
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return map_leaves(lambda leaf: substitute(leaf, values), value)
+    return value
 
 
 def arguments_of(node: Node, values: Mapping[Node, Any]) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -20,11 +20,10 @@ CAPTURABLE = names("""
     _softmax _log_softmax _safe_softmax gelu glu elu celu silu mish relu leaky_relu hardtanh
     hardswish hardsigmoid hardshrink softshrink softplus threshold log_sigmoid_forward _prelu_kernel
     max_pool1d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d
-    _adaptive_avg_pool2d
-    _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
-    upsample_trilinear3d grid_sampler_2d pixel_shuffle pixel_unshuffle constant_pad_nd
-    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d grid_sampler_2d pixel_shuffle pixel_unshuffle
+    constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
     sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean
     logsumexp norm linalg_vector_norm cumsum cumprod cummax cummin logcumsumexp sort topk
     nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy
@@ -44,9 +43,8 @@ CHECKING_OVERLOADS = names("""
     linspace.Scalar_Tensor randint_like.Tensor
 """)
 # A kernel freezes a Python number, but these take a one-element device tensor in its place.
-_TENSOR_FOR_NUMBER = names("""
-    add.Tensor sub.Tensor mul.Tensor div.Tensor add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor
-""")
+# Division is absent: CUDA multiplies by a Python number's reciprocal, which rounds differently.
+_TENSOR_FOR_NUMBER = names("add.Tensor sub.Tensor mul.Tensor add_.Tensor sub_.Tensor mul_.Tensor")
 
 
 def objection(kernel: Kernel, plan: Plan) -> Refusal | None:

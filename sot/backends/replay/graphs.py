@@ -3,6 +3,7 @@
 Nothing here knows CUDA. A `GraphDevice` only captures and replays.
 """
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -285,7 +286,9 @@ def _overlaps_itself(view: View) -> bool:
 
 def _fits(value: float, number: torch.Tensor) -> bool:
     """`fill_` raises on overflow, where a kernel would round."""
-    return not abs(value) > (2**63 - 1 if type(value) is int else torch.finfo(number.dtype).max)
+    if type(value) is int:
+        return abs(value) < 2**63
+    return not torch.finfo(number.dtype).max < abs(value) < math.inf
 
 
 def _with_device_numbers(plan: Plan) -> tuple[Plan, list[tuple[int, torch.Tensor]]]:

@@ -62,22 +62,23 @@ def exact(inputs: Sequence[Any]) -> Hashable:
 
 
 def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Hashable:
-    seen: dict[Any, tuple[int, int]] = {}
+    storages: dict[Any, tuple[int, int]] = {}
     objects: dict[int, int] = {}
+    marks = zip(inputs, varying, strict=True)
+    return _modes(), *[type(v) if free else _part(v, storages, objects) for v, free in marks]
 
-    def one(value: Any) -> Hashable:
-        if isinstance(value, list | tuple):
-            return type(value), tuple(map(one, value))
-        if not isinstance(value, torch.Tensor):
-            return type(value), repr(value) if isinstance(value, float | complex | slice) else value
-        offset = int(value.storage_offset())
-        group, first = seen.setdefault(value.untyped_storage(), (len(seen), offset))
-        aliasing = group, offset - first, objects.setdefault(id(value), len(objects))
-        kind = value.dtype, value.device, value.requires_grad, value.is_inference()
-        return value.shape, value.stride(), kind, aliasing
 
-    described = [type(v) if free else one(v) for v, free in zip(inputs, varying, strict=True)]
-    return _modes(), *described
+def _part(value: Any, storages: dict[Any, tuple[int, int]], objects: dict[int, int]) -> Hashable:
+    """The two dictionaries number what has come so far, which gives the pattern of aliases."""
+    if isinstance(value, list | tuple):
+        return type(value), *[_part(item, storages, objects) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return type(value), repr(value) if isinstance(value, float | complex | slice) else value
+    offset = int(value.storage_offset())
+    group, first = storages.setdefault(value.untyped_storage(), (len(storages), offset))
+    aliasing = group, offset - first, objects.setdefault(id(value), len(objects))
+    kind = value.dtype, value.device, value.requires_grad, value.is_inference()
+    return value.shape, value.stride(), kind, aliasing
 
 
 def _modes() -> Hashable:

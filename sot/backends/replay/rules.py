@@ -38,7 +38,12 @@ STORAGE_READS = names("""
 # Under an interceptor these expand to other kernels than in eager, so they are recorded whole.
 KEPT_WHOLE = names("""
     max_pool1d linalg_svdvals linalg_eigvals linalg_eigvalsh linalg_cond linalg_matrix_norm
-    linalg_matrix_rank nuclear_norm
+    linalg_matrix_rank nuclear_norm norm
+""")
+# Autocast has no rule for these, but applies to the operators that their kernels call.
+AUTOCAST_INSIDE = names("""
+    bilinear _trilinear linalg_pinv pinverse _native_multi_head_attention
+    _transformer_encoder_layer_fwd
 """)
 # The key fixes what these return.
 METADATA = names("""
@@ -123,6 +128,8 @@ def call_objection(node: Node, tensors: list[torch.Tensor]) -> Refusal | None:
         return Refusal("host-read", f"{name} reads a tensor's values on the host")
     if name in STORAGE_READS:
         return Refusal("storage", f"{name} depends on where a tensor lies in memory")
+    if name in AUTOCAST_INSIDE and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        return Refusal("autocast", f"autocast acts inside {name}, where a recording cannot see")
     return None
 
 

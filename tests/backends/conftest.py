@@ -1,0 +1,63 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cpu_double import CpuDouble
+
+from sot import backends, report
+from sot.backends.replay import native
+from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.layer import ReplayBackend
+
+
+@pytest.fixture(autouse=True)
+def blank_counters():
+    report.reset()
+
+
+@pytest.fixture
+def runtime():
+    native.loader.settle()
+    if native.loader.module is None:
+        pytest.skip("needs a C++ compiler")
+    return native.loader.module
+
+
+@pytest.fixture
+def no_runtime(monkeypatch):
+    monkeypatch.setattr(native, "loader", native.Loader())
+    native.loader.failed = True
+
+
+@pytest.fixture
+def host(runtime):
+    return backends.resolve("hostgraph")
+
+
+@pytest.fixture
+def double():
+    device = CpuDouble()
+    device.backend = ReplayBackend(lambda _: GraphDriver(device), forced=True)
+    native.loader.settle()  # A runtime that arrives mid-test would cost a capture.
+    return device
+
+
+@pytest.fixture(params=["native", "python", "double", pytest.param("cuda", marks=pytest.mark.gpu)])
+def rig(request):
+    """Each way to replay: a forced backend, and a maker of random tensors on its device."""
+    name = request.param
+    device = "cuda" if name == "cuda" else "cpu"
+    if name in ("native", "python"):
+        request.getfixturevalue("runtime" if name == "native" else "no_runtime")
+        backend = backends.resolve("hostgraph")
+    elif name == "double":
+        backend = request.getfixturevalue("double").backend
+    else:
+        native.loader.settle()
+        backend = backends.resolve("cudagraph")
+    return SimpleNamespace(
+        backend=backend,
+        device=device,
+        on_host=name in ("native", "python"),
+        randn=lambda *size: torch.randn(size, device=device),
+    )

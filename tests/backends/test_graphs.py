@@ -1,0 +1,139 @@
+"""Device graphs against the CPU double: addresses, copies, the shared pool and failed captures."""
+
+import random
+
+import pytest
+import torch
+from hand_graphs import assert_identical, codes, compare, graph_of, layer, replays
+
+from sot.backends.replay.driver import Refused
+from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.layer import ReplayBackend
+
+
+def test_the_double_has_the_hazards(double):
+    x, other = torch.ones(2), torch.ones(2)
+    first, y = double.capture(lambda: x.add_(1) * 2, [])
+    assert y.isnan().all() and x.tolist() == [1, 1]
+    second, z = double.capture(lambda: other + 1, [])
+    with double.turn():
+        first.replay()
+        assert y.tolist() == [4, 4]
+        second.replay()
+        assert y.isnan().all()
+        x.data = torch.ones(2)
+        with pytest.raises(AssertionError, match="illegal memory access"):
+            first.replay()
+    for forbidden in (x.sum().item, x.nonzero, lambda: torch.rand(1, generator=torch.Generator())):
+        with pytest.raises(Refused):
+            double.capture(forbidden, [])
+
+
+def test_new_inputs_and_updated_weights_need_no_new_capture(double):
+    weight, kept = torch.randn(4, 4), []
+
+    def inputs(turn):
+        kept.append(torch.randn(4, 4))
+        return kept[-1], weight.fill_(turn)
+
+    assert compare(double.backend, layer, inputs) == 4
+    assert double.captures == 1
+
+
+def test_layers_that_share_a_graph_each_get_a_capture(double):
+    weights = [torch.randn(4, 4) for _ in range(3)]
+    compare(double.backend, layer, lambda n: (torch.randn(4, 4), weights[n % 3]), calls=15)
+    assert double.captures == 3 and replays() == 12
+
+
+def test_a_capture_goes_with_its_weights(double):
+    run, x, weight = double.backend(graph_of(layer), []), torch.randn(4, 4), torch.randn(4, 4)
+    for _ in range(2):
+        run(x, weight)
+    assert len(double.graphs) == 1
+    del weight
+    assert len(double.graphs) == 0
+
+
+def test_weights_that_keep_moving_become_copied_inputs(double):
+    graph, x = graph_of(layer), torch.randn(4, 4)
+    run = double.backend(graph, [])
+    for _ in range(10):
+        weight = torch.randn(4, 4)
+        for _ in range(3):
+            assert_identical(run(x, weight), graph(x, weight))
+    assert double.captures <= 4 and codes() == {"moving-input"}
+
+
+def test_graphs_share_the_pool_in_any_order(double):
+    graphs = [graph_of(lambda x: (x.sin() + 1, x.cos().sum())), graph_of(lambda x: x.exp() * x)]
+    runs, got, want = [double.backend(graph, []) for graph in graphs], [], []
+    for which in random.Random(0).choices(range(2), k=20):
+        got.append(runs[which](x := torch.randn(4)))
+        want.append(graphs[which](x))
+    assert_identical(got, want)
+    assert replays() == 18
+
+
+ODD_INPUTS = {
+    "misaligned-input": lambda: torch.randn(17)[1:].view(4, 4),
+    "overlapping-input": lambda: torch.randn(7).unfold(0, 4, 1),
+}
+
+
+@pytest.mark.parametrize("code", ODD_INPUTS)
+def test_inputs_that_a_copy_would_change_run_eagerly(double, code):
+    weight = torch.randn(4, 4)
+    assert compare(double.backend, layer, lambda _: (ODD_INPUTS[code](), weight)) == 0
+    assert codes() == {code}
+
+
+def test_overlap_through_separate_storages_is_found_on_each_call(double):
+    def inputs(turn):
+        x = torch.randn(4)
+        return x, torch.from_dlpack(x) if turn == 3 else torch.randn(4)
+
+    assert compare(double.backend, lambda x, y: x.mul_(2) + y, inputs) == 3
+    assert codes() == {"aliased-inputs"}
+
+
+def test_the_users_own_capture_sees_every_kernel(double):
+    run, x = double.backend(graph_of(layer), []), torch.randn(4, 4)
+    for inside, total in [(True, 0), (True, 0), (False, 0), (False, 1), (True, 1), (False, 2)]:
+        double.user_capture = inside
+        run(x, x)
+        assert replays() == total
+
+
+def test_a_contended_call_runs_eagerly(double):
+    run, x = double.backend(graph_of(layer), []), torch.randn(4, 4)
+    for _ in range(2):
+        run(x, x)
+    with double.turn():
+        assert torch.equal(run(x, x)[0], layer(x, x))
+    assert replays() == 1
+
+
+def test_a_failed_capture_is_tried_once_and_repeats_no_write(double, monkeypatch):
+    attempts = []
+
+    def fail(function, generators):
+        attempts.append(None)
+        raise Refused("capture-failed", "it did")
+
+    monkeypatch.setattr(double, "capture", fail)
+    assert compare(double.backend, lambda x: x.add_(1) * 2, lambda _: (torch.randn(4),), 40) == 0
+    assert len(attempts) == 1 and codes() == {"capture-failed"}
+
+
+@pytest.mark.parametrize(
+    "kernels, length, pays", [(3, 4, False), (8, 4, True), (8, 1 << 20, False)]
+)
+def test_auto_weighs_launches_against_copies(double, kernels, length, pays):
+    def chain(x):
+        for _ in range(kernels):
+            x = x.neg()
+        return x
+
+    auto = ReplayBackend(lambda _: GraphDriver(double), forced=False)
+    assert compare(auto, chain, lambda _: (torch.ones(length),), calls=3) == pays

@@ -1,0 +1,114 @@
+"""Partitioning around what a CUDA graph cannot hold, with `meta` as the accelerator."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hand_graphs import call, compare
+
+from sot import private_torch, report
+from sot.backends.replay import graph_rules, rules
+from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.layer import ReplayBackend
+
+
+class MetaDevice(private_torch.Interceptor):
+    """Lists the kernels of each capture."""
+
+    def __init__(self):
+        self.captured = []
+
+    def owns(self, device):
+        return device.type == "meta"
+
+    def is_capturing(self):
+        return False
+
+    def warm_up(self, function):
+        return function()
+
+    def turn(self):
+        return nullcontext(True)
+
+    def intercept(self, op, args, kwargs):
+        if not op.is_view:
+            self.captured[-1].append(rules.operator_name(op))
+        return op(*args, **kwargs)
+
+    def capture(self, function, generators):
+        self.captured.append([])
+        with self:
+            return SimpleNamespace(replay=lambda: None), function()
+
+
+def captures(middle):
+    """The kernels of each graph that replays for sin, then `middle`, then cos."""
+    device = MetaDevice()
+    backend = ReplayBackend(lambda _: GraphDriver(device), forced=True)
+
+    def inputs(turn):
+        x = torch.empty(4, 4, device="meta")
+        return x, x.bool(), torch.tensor(float(turn)), turn + 0.5
+
+    compare(backend, lambda x, mask, host, f: middle(x.sin(), mask, host, f).cos(), inputs)
+    return device.captured
+
+
+def _assigned(x, index, value):
+    call("__setitem__", x, index, value)
+    return x
+
+
+library = torch.library.Library("dy2st_partition", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: x * 2, "Meta")
+
+UNCAPTURABLE = {
+    "a host scalar": ("device", lambda x, mask, host, f: x * host),
+    "a copy from the host": ("device", lambda x, mask, host, f: x.copy_(host)),
+    "a list as index": ("outside-tensor", lambda x, mask, host, f: x[[0, 2]]),
+    "a write through a mask": ("host-read", lambda x, m, host, f: x.index_put_((m,), x[0, 0])),
+    "a tensor as fill value": ("host-read", lambda x, mask, host, f: x.masked_fill(mask, x[0, 0])),
+    "a checked deviation": ("host-read", lambda x, mask, host, f: torch.normal(x, x)),
+    "a checked factorisation": ("uncapturable", lambda x, mask, host, f: torch.linalg.inv(x)),
+    "sampling": ("uncapturable", lambda x, mask, host, f: x.multinomial(1)),
+    "a custom operator": ("unknown-operator", lambda x, *_: torch.ops.dy2st_partition.twice(x)),
+    "a changing bound": ("changing-float", lambda x, mask, host, f: x.clamp(max=f)),
+    "a changing divisor": ("changing-float", lambda x, mask, host, f: x / f),
+}
+
+
+@pytest.mark.parametrize("name", UNCAPTURABLE)
+def test_the_graph_is_split_around(name):
+    code, middle = UNCAPTURABLE[name]
+    assert captures(middle) == [["sin"], ["cos"]]
+    assert [record.code for record in report.counters.records] == [code]
+
+
+CAPTURABLE = {
+    "integer indices": lambda x, mask, host, f: x[mask.long()],
+    "a mask and a number": lambda x, mask, host, f: torch.where(mask, x, 0.0).masked_fill(mask, 1),
+    "a changing factor": lambda x, mask, host, f: x * (1 - f),
+    "a slice assignment": lambda x, mask, host, f: _assigned(x, slice(2), x[2:]),
+    "a norm and dropout": lambda x, mask, host, f: F.dropout(F.layer_norm(x, (4,))),
+}
+
+
+@pytest.mark.parametrize("name", CAPTURABLE)
+def test_the_graph_stays_whole(name):
+    assert len(captures(CAPTURABLE[name])) == 1
+    assert not report.counters.records
+
+
+def test_work_on_the_host_stays_outside():
+    def middle(x, mask, host, f):
+        return x + (host.exp() + call(torch.rand, ()))
+
+    assert captures(middle) == [["sin"], ["cos"]]
+
+
+def test_the_tables_name_real_operators():
+    listed = graph_rules.CAPTURABLE | rules.CHANGES_STORAGE | rules.RETURN_SIZES | rules.KEPT_WHOLE
+    assert [name for name in listed if not hasattr(torch.ops.aten, name)] == []
