@@ -70,6 +70,7 @@ def blame(error: BaseException, graph_module: GraphModule) -> Node | None:
     """Return the node of this graph that raised, if the traceback passes through one.
 
     Code that runs nodes without a line for each names the culprit in a local, `failed_node`.
+    Calling a `GraphModule` itself, and not its `forward`, discards the traceback.
     """
     found, entry = None, error.__traceback__
     while entry is not None:

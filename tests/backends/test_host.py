@@ -77,7 +77,7 @@ def test_errors_are_eagers_and_name_their_node(either, name):
     graph, x, good = graph_of(function), torch.eye(3), torch.tensor([1])
     run = either(graph, [])
     run(x, good)
-    with pytest.raises(Exception) as want:  # noqa: B017 - whichever type eager raises
+    with pytest.raises(Exception) as want:
         graph(x, torch.tensor([bad]))
     with pytest.raises(type(want.value)) as got:
         run(x, torch.tensor([bad]))

@@ -139,7 +139,8 @@ class GraphReplay:
     def _replay(self, capture: _Capture, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
         pairs = {i: (_once(mine), _once(tensors[i])) for i, mine in self._copied.items()}
         if pairs:
-            private_torch.foreach_copy(*map(list, zip(*pairs.values(), strict=True)))
+            targets, sources = zip(*pairs.values(), strict=True)
+            private_torch.foreach_copy(targets, sources)
         for slot, number in self._numbers:
             number.fill_(scalars[slot])
         capture.graph.replay()
@@ -294,7 +295,8 @@ def _fits(value: float, number: torch.Tensor) -> bool:
 def _with_device_numbers(plan: Plan) -> tuple[Plan, list[tuple[int, torch.Tensor]]]:
     """Give each slot a device tensor for each dtype it is used in, and renumber the slots so."""
     places: dict[tuple[int, torch.dtype], int] = {}
-    kernels, numbers = [], []
+    numbers: list[tuple[int, torch.Tensor]] = []
+    kernels = []
     for kernel in plan.kernels:
         if isinstance(given := kernel.arguments.get("other"), Slot):
             like = plan.buffers[kernel.arguments["self"].buffer]

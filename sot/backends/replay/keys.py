@@ -65,10 +65,11 @@ def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Hashable:
     storages: dict[Any, tuple[int, int]] = {}
     objects: dict[int, int] = {}
     marks = zip(inputs, varying, strict=True)
-    return _modes(), *[type(v) if free else _part(v, storages, objects) for v, free in marks]
+    parts: list[Any] = [type(v) if free else _part(v, storages, objects) for v, free in marks]
+    return _modes(), *parts
 
 
-def _part(value: Any, storages: dict[Any, tuple[int, int]], objects: dict[int, int]) -> Hashable:
+def _part(value: Any, storages: dict[Any, tuple[int, int]], objects: dict[int, int]) -> Any:
     """The two dictionaries number what has come so far, which gives the pattern of aliases."""
     if isinstance(value, list | tuple):
         return type(value), *[_part(item, storages, objects) for item in value]

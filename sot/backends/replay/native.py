@@ -76,7 +76,7 @@ class Loader:
                 self.module = self._import(library)
                 if self._builder is not None:
                     self._builder.wait()
-        except (_Unavailable, ImportError, OSError) as error:
+        except (_Unavailable, ImportError, OSError, ValueError) as error:
             self.failed = True
             reason = f"the native runtime is unavailable, so graphs run from Python: {error}"
             note("refusal", "no-runtime", reason)

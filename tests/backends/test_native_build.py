@@ -1,0 +1,151 @@
+"""Building the runtime. A stand-in compiler copies the real library, so that this is quick."""
+
+import os
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from hand_graphs import codes, compare, layer
+
+from sot import backends, flags
+from sot.backends.replay import builder, native
+
+COMPILER = """
+import os, pathlib, sys, time
+folder, library = map(pathlib.Path, sys.argv[1:3])
+pathlib.Path(sys.argv[-1]).write_bytes(b"half")
+with (folder / "runs").open("a") as runs:
+    print(os.getpid(), file=runs)
+while (folder / "hold").exists():
+    time.sleep(0.01)
+pathlib.Path(sys.argv[-1]).write_bytes(library.read_bytes())
+"""
+
+
+class Workshop:
+    """An empty cache and a compiler. Loaders lock it against each other as processes do."""
+
+    def __init__(self, folder):
+        self.cache, self.hold, self._runs = folder / "cache", folder / "hold", folder / "runs"
+        self._runs.touch()
+
+    def builds(self):
+        return len(self._runs.read_text().split())
+
+    def wait_for_builds(self, count):
+        while self.builds() < count:
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def workshop(runtime, tmp_path, monkeypatch):
+    command = [sys.executable, "-I", "-S", "-c", COMPILER, str(tmp_path), runtime.__file__]
+    monkeypatch.setenv("CXX", shlex.join(command))
+    monkeypatch.setattr(native, "loader", native.Loader())
+    shop = Workshop(tmp_path)
+    with flags.cache_dir_guard(shop.cache):
+        yield shop
+    shop.hold.unlink(missing_ok=True)
+
+
+def replay_and_settle():
+    """Results must be right, and replayed, whatever happens to the build."""
+    for _ in range(2):
+        inputs = torch.ones(2, 2), torch.ones(2, 2)
+        assert compare(backends.resolve("hostgraph"), layer, lambda _, given=inputs: given) == 4
+        backends.settle()
+
+
+def test_no_call_waits_and_a_later_process_finds_the_library(workshop):
+    backends.settle()
+    assert not workshop.cache.exists()
+    workshop.hold.touch()
+    assert compare(backends.resolve("hostgraph"), layer, lambda _: [torch.ones(2, 2)] * 2) == 4
+    assert native.loader.module is None
+    workshop.hold.unlink()
+    replay_and_settle()
+    assert native.loader.module is not None and native.Loader().poll() is not None
+    assert workshop.builds() == 1
+
+
+def test_racing_loaders_build_once(workshop):
+    workshop.hold.touch()
+    loaders = [native.Loader() for _ in range(4)]
+    assert [loader.poll() for loader in loaders] == [None] * 4
+    workshop.hold.unlink()
+    for loader in reversed(loaders):
+        loader.settle()
+        assert loader.module is not None
+    assert workshop.builds() == 1
+
+
+def test_a_killed_build_is_taken_over(workshop):
+    workshop.hold.touch()
+    first, second = native.Loader(), native.Loader()
+    first.poll()
+    workshop.wait_for_builds(1)
+    assert second.poll() is None
+    os.killpg(first._builder.pid, signal.SIGKILL)
+    first._builder.wait()
+    workshop.hold.unlink()
+    second.settle()
+    assert second.module is not None and not list(workshop.cache.glob("*.partial"))
+    first.settle()
+    assert first.module is not None
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: b"", bytes.swapcase])
+def test_a_damaged_library_is_built_again(workshop, runtime, damage):
+    real = Path(runtime.__file__)
+    workshop.cache.mkdir()
+    (library := workshop.cache / real.name).write_bytes(damage(real.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="is damaged") as caught:
+        replay_and_settle()
+    assert len(caught) == 1 and native.loader.module is not None and builder.is_intact(library)
+
+
+def assert_one_warning(text):
+    with pytest.warns(RuntimeWarning, match=text) as caught:
+        replay_and_settle()
+    assert len(caught) == 1 and codes() == {"no-runtime"}
+
+
+@pytest.mark.parametrize(
+    "compiler, text",
+    [("no-such-compiler", "no C.. compiler"), ("false", "build failed"), ("'", "quotation")],
+)
+def test_without_a_working_compiler(workshop, monkeypatch, compiler, text):
+    monkeypatch.setenv("CXX", compiler)
+    assert_one_warning(text)
+
+
+def test_a_cache_folder_that_cannot_be_made(workshop):
+    workshop.cache.touch()
+    assert_one_warning("File exists")
+
+
+def test_a_read_only_cache(workshop, runtime, monkeypatch):
+    real, path_open = Path(runtime.__file__), Path.open
+
+    def read_only(path, mode="r", *args, **kwargs):  # Permissions do not bind root.
+        if path.parent == workshop.cache and "r" not in mode:
+            raise PermissionError(f"read-only: {path}")
+        return path_open(path, mode, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", read_only)
+        assert_one_warning("read-only")
+    (workshop.cache / real.name).write_bytes(real.read_bytes())
+    monkeypatch.setattr(Path, "open", read_only)
+    assert native.Loader().poll() is not None
+
+
+@pytest.mark.filterwarnings("error")
+def test_warnings_as_errors_cost_no_result(workshop, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    replay_and_settle()
+    assert "no C++ compiler" in capsys.readouterr().err
