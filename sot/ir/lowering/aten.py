@@ -1,0 +1,132 @@
+"""Expand a run of torch-level nodes into ATen operators, for one layout of its inputs."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from sot import private_torch
+from sot.ir import prims
+from sot.ir.lowering import fragments, nodes, private
+from sot.ir.lowering.layouts import Layout, Modes, Unlowerable
+from sot.ir.plan import leaves, map_leaves
+from sot.ir.subgraph import Subgraph, arguments_of, substitute
+
+# These change or read how a tensor stands to autograd or to its memory, and no operator shows it.
+_UNSEEN = frozenset(
+    "requires_grad_ detach_ retain_grad data grad storage_offset data_ptr setattr".split()
+)
+
+
+class Cut(Exception):
+    """These torch-level nodes must run as they are, each for its reason."""
+
+    def __init__(self, reasons: dict[Node, str]) -> None:
+        self.reasons = reasons
+
+
+@dataclass
+class Expansion:
+    graph: Graph
+    """Its inputs are the subgraph's tensors and generators. Its outputs are all tensors."""
+    template: list[Any]
+    """The subgraph's outputs, with an `Output` for each tensor."""
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    position: int
+
+
+def call_name(node: Node) -> str:
+    if node.target is getattr:
+        return str(node.args[1])
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def operands_in(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of the lowered graph. Everything else is part of its key."""
+    return [leaf for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor | torch.Generator)]
+
+
+def expand(subgraph: Subgraph, inputs: Sequence[Any], modes: Modes, by_rules: bool) -> Expansion:
+    graph = Graph()
+    storages: dict[int, Node] = {}
+    latest: dict[Node, Node] = {}
+    """For a tensor that was written to, the node of the write."""
+
+    def placeholder(source: Node, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return fragments.placeholder(graph, None, "generator")
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        node = fragments.placeholder(graph, Layout.of(leaf), source.name)
+        node.meta["storage"] = storages.setdefault(private.storage_identity(leaf), node)
+        node.meta["static"] = source.meta.get("static", False)
+        return node
+
+    def current(tree: Any) -> Any:
+        if isinstance(tree, Node):
+            while tree in latest:
+                tree = latest[tree]
+            return tree
+        return map_leaves(current, tree) if isinstance(tree, list | tuple) else tree
+
+    found = {
+        source: map_leaves(lambda leaf, source=source: placeholder(source, leaf), value)
+        for source, value in zip(subgraph.inputs, inputs, strict=True)
+    }
+    for node in subgraph.nodes:
+        found.update({arg: current(found[arg]) for arg in node.all_input_nodes})
+        args, kwargs = arguments_of(node, found)
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            if not nodes.nodes_in(args[1]):
+                found[node] = args[0][args[1]]
+                continue
+        try:
+            _check(node, by_rules)
+            fragment, copies = fragments.trace(modes, _call, node.target, *args, **kwargs)
+            _check_constants(fragment, [*args, *kwargs.values()])
+        except Unlowerable as refusal:
+            raise Cut({node: str(refusal)}) from None
+        meta = {"origin": node} | fragments.provenance(node)
+        found[node] = fragments.paste(graph, fragment, copies, meta | {"source": node})
+        for copy in copies.values():
+            if copy.meta.get("source") is node and nodes.is_update(copy):
+                latest[nodes.first_operand(copy)] = copy
+    results = current(substitute(list(subgraph.outputs), found))
+    outputs = {node: Output(at) for at, node in enumerate(dict.fromkeys(nodes.nodes_in(results)))}
+    graph.output(tuple(outputs))
+    template = map_leaves(lambda v: outputs[v] if isinstance(v, Node) else v, results)
+    return Expansion(graph, template)
+
+
+def _call(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+def _check(node: Node, by_rules: bool) -> None:
+    """Refuse, before it runs on fake tensors, a call whose effects a trace would miss."""
+    target = node.target
+    if call_name(node) in _UNSEEN:
+        raise Unlowerable("works on a tensor's bookkeeping")
+    if isinstance(target, private_torch.OperatorPacket):
+        overloads = [getattr(target, name) for name in target.overloads()]
+    else:
+        overloads = [target] if isinstance(target, private_torch.Operator) else []
+    for op in overloads:
+        if op.namespace != "aten" and not (by_rules and prims.has_rule(op)):
+            raise Unlowerable("is not one of torch's own operators")
+
+
+def _check_constants(fragment: fragments.Fragment, arguments: list[Any]) -> None:
+    """Making a tensor from a list reads the tensors in the list, out of the recorder's sight."""
+    if any("constant" in node.meta for node in fragment.graph.nodes):
+        if any(nodes.nodes_in(arg) for arg in arguments if isinstance(arg, list | tuple)):
+            if not all(node.users for node in fragment.inputs):
+                raise Unlowerable("reads tensors in a list on the host")

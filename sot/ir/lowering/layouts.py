@@ -1,0 +1,134 @@
+"""What a lowered graph is specialised to: the layouts of its inputs, and torch's modes."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from sot import private_torch
+from sot.ir.lowering import private
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_CONSTANTS = (
+    *(int, bool, str, type(None), type(Ellipsis)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+
+
+class Unlowerable(Exception):
+    """Something must stay at torch level. The message completes a sentence about a call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        shape = tuple(tensor.shape)
+        return cls(shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+
+    def contiguous(self) -> "Layout":
+        strides = [1]
+        for size in reversed(self.shape):
+            strides.insert(0, strides[0] * max(size, 1))
+        return replace(self, stride=tuple(strides[1:]))
+
+    def needing_gradient(self, requires_grad: bool) -> "Layout":
+        return replace(self, requires_grad=requires_grad)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether a `Layout` says all there is to say about how a tensor holds its values."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or private_torch.is_wrapper(tensor)
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_strided(tensor)
+
+
+class Modes(NamedTuple):
+    """The state that decides which operators a torch call expands to."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    default_devices: tuple[torch.device, ...]
+    process_wide: Hashable
+
+    @classmethod
+    def current(cls) -> "Modes":
+        devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        return cls(
+            torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
+            tuple((device, torch.get_autocast_dtype(device)) for device in devices),
+            private_torch.default_devices(),
+            (torch.get_default_dtype(), private_torch.kernel_switches()),
+        )
+
+    def lowered(self) -> "Modes":
+        """The modes for operators that state their own casts and devices."""
+        return self._replace(autocast=(), default_devices=())
+
+    @contextmanager
+    def adopted(self) -> Iterator[None]:
+        """Set the modes on a new thread, which must end afterwards."""
+        torch.set_grad_enabled(self.grad)
+        for name, dtype in self.autocast:
+            torch.set_autocast_enabled(name, True)
+            torch.set_autocast_dtype(name, dtype)
+        torch.set_autocast_cache_enabled(False)
+        with ExitStack() as stack:
+            for device in self.default_devices:
+                stack.enter_context(device)
+            yield
+
+
+def constant_key(value: Any) -> Hashable:
+    """Tell `1`, `1.0` and `True` apart, and `0.0` from `-0.0`."""
+    return type(value), repr(value) if isinstance(value, float | complex | slice) else value
+
+
+def describe(inputs: Sequence[Any], grad: bool) -> Hashable:
+    """Return a key under which calls can share a lowered graph. It holds no input."""
+    storages: dict[int, int] = {}
+    needs_gradient = has_inference_tensor = False
+
+    def one(value: Any) -> Hashable:
+        nonlocal needs_gradient, has_inference_tensor
+        if isinstance(value, torch.Tensor):
+            if not is_plain(value):
+                raise Unlowerable("has an input that is not a plain, strided tensor")
+            needs_gradient |= value.requires_grad
+            has_inference_tensor |= value.is_inference()
+            storage = storages.setdefault(private.storage_identity(value), len(storages))
+            kind = value.dtype, value.device, value.requires_grad
+            return value.shape, value.stride(), kind, storage
+        if isinstance(value, list | tuple):
+            return type(value), *map(one, value)
+        if isinstance(value, torch.Generator):
+            return torch.Generator
+        if type(value) in (*_CONSTANTS, float, complex):
+            return constant_key(value)
+        raise Unlowerable(f"has a {type(value).__name__} as an input")
+
+    if mode := private_torch.interposed_mode():
+        raise Unlowerable(f"runs under {mode}")
+    key = one(inputs)
+    if grad and needs_gradient:
+        if private.has_saved_tensor_hooks() or torch.is_anomaly_enabled():
+            raise Unlowerable("runs under saved-tensor hooks or anomaly detection")
+        if has_inference_tensor:
+            raise Unlowerable("mixes inference tensors with gradients")
+    return key

@@ -1,0 +1,111 @@
+"""torch's own derivative of one operator, from a call that has already happened."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from sot import private_torch
+from sot.ir.plan import map_leaves
+from sot.private_torch import Operator
+
+Gradient = torch.Tensor | list[torch.Tensor | None] | None
+Stops = Sequence[bool | Sequence[bool]]
+Request = tuple[int, int | None]
+"""The position of an input, and the index in it if it is a list."""
+
+
+def all_arguments(op: Operator, inputs: Sequence[Any], /, **named: Any) -> dict[str, Any]:
+    """Name the arguments of a call, in the order of the schema, and fill in the defaults."""
+    schema = op._schema.arguments
+    if len(inputs) > len(schema):
+        raise ValueError(f"{op} takes {len(schema)} inputs, not {len(inputs)}")
+    found = {argument.name: value for argument, value in zip(schema, inputs, strict=False)}
+    for argument in schema[len(inputs) :]:
+        if argument.name not in named and not argument.has_default_value():
+            raise ValueError(f"{op} needs a value for {argument.name}")
+        found[argument.name] = named.get(argument.name, argument.default_value)
+    return found
+
+
+def requests(inputs: Sequence[Any], stop_gradients: Stops | None) -> list[Request]:
+    """The tensors that can have a gradient and are not stopped."""
+    stops = [False] * len(inputs) if stop_gradients is None else stop_gradients
+    if len(stops) != len(inputs):
+        raise ValueError(f"{len(inputs)} inputs need as many stop_gradients, not {len(stops)}")
+    found: list[Request] = []
+    for at, (value, stop) in enumerate(zip(inputs, stops, strict=True)):
+        if isinstance(value, list | tuple):
+            each = stop if isinstance(stop, Sequence) else [stop] * len(value)
+            pairs = enumerate(zip(value, each, strict=True))
+            found += [(at, i) for i, (item, off) in pairs if _is_inexact(item) and not off]
+        elif _is_inexact(value) and not stop:
+            found.append((at, None))
+    return found
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class _Answered(private_torch.Interceptor):
+    """Gives autograd the known outputs, so no kernel runs twice and no random number is drawn."""
+
+    def __init__(self, op: Operator, outputs: Sequence[Any]) -> None:
+        self._op, self._outputs = op, outputs
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is not self._op:
+            return op(*args, **kwargs)
+        outputs = map_leaves(_detached, list(self._outputs))
+        return outputs[0] if private_torch.returns_one_tensor(op) else outputs
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def derivative(
+    op: Operator, inputs: Sequence[Any], outputs: Sequence[Any], wanted: Sequence[Request]
+) -> Callable[[Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]:
+    """Return the function from cotangents to the wanted gradients.
+
+    Under grad mode, the gradients can be differentiated again.
+    """
+    differentiable = torch.is_grad_enabled()
+    copies = list(map_leaves(lambda v: v if differentiable else _detached(v), list(inputs)))
+    sources = []
+    with torch.enable_grad():
+        for at, index in wanted:
+            if index is not None:
+                copies[at] = list(copies[at])
+            holder, key = (copies, at) if index is None else (copies[at], index)
+            tensor = holder[key]
+            # An alias of its own keeps the gradient apart from that of a repeated or related input.
+            alias = torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor.detach()
+            holder[key] = alias.requires_grad_()
+            sources.append(alias)
+        args, kwargs = [], {}
+        for argument, value in zip(private_torch.arguments(op), copies, strict=False):
+            if argument.keyword_only:
+                kwargs[argument.name] = value
+            else:
+                args.append(value)
+        with nullcontext() if op.is_view else _Answered(op, outputs):
+            with torch.autocast(sources[0].device.type, enabled=False):
+                result = op(*args, **kwargs)
+    again = result if isinstance(result, list | tuple) else [result]
+
+    def pull(cotangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        pairs = zip(again, cotangents, strict=True)
+        reached = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
+        if not reached:
+            return [None] * len(sources)
+        roots, grads = zip(*reached, strict=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(
+                roots, sources, grads, create_graph=differentiable, allow_unused=True
+            )
+
+    return pull
