@@ -5,7 +5,6 @@ layout. Every driver replays a plan, so a pass over plans serves them all.
 """
 
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 import torch
@@ -73,18 +72,11 @@ class Kernel:
         return [leaf for leaf in leaves(list(self.arguments.values())) if isinstance(leaf, View)]
 
 
-class Relation(Enum):
-    """How an output stands to its base, in autograd's eyes."""
-
-    SAME = 0
-    VIEW = 1
-    DETACHED = 2
-
-
 @dataclass(frozen=True, slots=True)
 class Output:
     view: View
-    relation: Relation
+    is_view: bool
+    """Whether it is a view of its base in autograd's eyes, or the base itself."""
     input: int | None
     """The input tensor that is its base. Otherwise `Plan.bases` has the base."""
 

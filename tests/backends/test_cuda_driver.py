@@ -68,6 +68,9 @@ class MockCuda:
     def graph_pool_handle(self):
         return f"pool{next(self.pool_numbers)}"
 
+    def current_device(self):
+        return self.index
+
     def current_stream(self):
         return self.current
 
@@ -159,8 +162,8 @@ def test_the_order_of_a_capture(mock, device):
 
 
 def test_warm_up_runs_once_on_the_side_stream(mock, device):
-    device.warm_up(lambda: mock.log.append(f"run on {mock.current.name} of {mock.index}"))
-    assert mock.log == ["side waits for user", "run on side of 1", "user waits for side"]
+    device.warm_up(lambda: mock.log.append(f"run on {mock.current.name} with {mock.index}"))
+    assert mock.log == ["side waits for user", "run on side with 0", "user waits for side"]
     with pytest.raises(IndexError):
         device.warm_up(failing(IndexError()))
     assert mock.log[-1] == "user waits for side"

@@ -64,6 +64,17 @@ def test_ints_that_never_recur_are_recorded_once(auto, recordings):
     assert len(recordings) == 1
 
 
+def test_many_shapes_are_recorded_at_a_pace_that_calls_pay_for(auto, recordings):
+    run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
+    inputs = [torch.ones(length) for length in range(1, 21)]
+    for x in inputs * 2:
+        run(x)
+    assert len(recordings) == 4
+    for x in inputs * 30:
+        run(x)
+    assert len(recordings) == 20
+
+
 def test_a_refused_key_is_not_recorded_again(auto, recordings):
     compare(auto, lambda x, w: (x.t()[1:] + w[1:]).unsqueeze(0), square, calls=40)
     assert len(recordings) == 1

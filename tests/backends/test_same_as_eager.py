@@ -62,7 +62,7 @@ OUTPUTS = {
     "views of one result": lambda x: ((y := x + 1)[0], y.t(), y),
     "a view without its base": lambda x: (x + 1)[1:, 1],
     "an expanded result": lambda x: x.sum(0).expand(3, 4),
-    "a detached result": lambda x: (y := x + 1, y.detach()),
+    "a detached result": lambda x: (x + 1)[1:].detach(),
     "Python values": lambda x: (x.size(0), None, "text", x.shape, x + 1),
     "a tuple": lambda x: (x + 1).split(2),
 }
@@ -74,6 +74,14 @@ def test_outputs_alias_as_in_eager(rig, name):
         return (rig.randn(9, 4)[turn : turn + 4],)
 
     assert compare(rig.backend, OUTPUTS[name], inputs) == 4
+
+
+def test_outputs_that_share_memory_but_not_their_history(rig):
+    def function(x):
+        return (y := x + 1), y.detach()[0], y.data
+
+    assert compare(rig.backend, function, lambda _: (rig.randn(4, 4),), calls=8) > 0
+    assert codes() == {"detached-output"}
 
 
 LAYOUTS = {

@@ -87,7 +87,9 @@ class CudaDevice:
         with _if_free(_capture_lock) as mine:
             if not mine:
                 return function()
-            with self._on_side_stream() as current:
+            # The caller's device stays current, since it is what `device="cuda"` means.
+            callers = torch.cuda.current_device()
+            with self._on_side_stream() as current, torch.cuda.device(callers):
                 result = function()
         for tensor in tensors_in(result):
             if self.owns(tensor.device) and tensor.layout is torch.strided:

@@ -89,4 +89,5 @@ def _modes() -> Hashable:
     ]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
     switches = torch.get_num_threads(), private_torch.kernel_switches()
-    return *modes, *autocast, *switches, private_torch.default_devices()
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return *modes, *autocast, *switches, private_torch.default_devices(), current

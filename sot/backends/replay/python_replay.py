@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.ir.plan import Kernel, Plan, Relation, Slot, View, leaves, map_leaves, tensors_in
+from sot.ir.plan import Kernel, Plan, Slot, View, leaves, map_leaves, tensors_in
 from sot.ir.source import FunctionWriter, Name
 
 _BYTES_PER_KERNEL = 1024
@@ -81,9 +81,9 @@ def output_function(plan: Plan) -> Callable[..., tuple[torch.Tensor, ...]]:
             text, layout = f"b{output.view.buffer}", plan.bases[output.view.buffer]
         else:
             text, layout = f"tensors[{output.input}]", plan.input_view(output.input)
-        if output.relation is not Relation.SAME:
+        if output.is_view:
             text = _restride(text, layout, output.view, output.input is not None)
-        results.append(Name(f"{text}.detach()" if output.relation is Relation.DETACHED else text))
+        results.append(Name(text))
     writer.line(f"return {writer.expression(tuple(results))}")
     return writer.build()
 

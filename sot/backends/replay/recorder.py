@@ -12,7 +12,7 @@ from sot import private_torch
 from sot.backends.replay import rules
 from sot.backends.replay.driver import Driver, Refusal, Refused
 from sot.backends.replay.tape import Tape
-from sot.ir.plan import Kernel, Output, Relation, Slot, leaves, map_leaves, tensors_in
+from sot.ir.plan import Kernel, Output, Slot, leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
 
 
@@ -187,18 +187,18 @@ class Recorder:
         view, base = self._tape.view(tensor), private_torch.base_of(tensor)
         if self.plan.buffers[view.buffer].input is None:
             if bases.setdefault(view.buffer, base) is not base:
-                return Output(view, Relation.DETACHED, None)
+                raise Refused("detached-output", "outputs share memory without being views")
             self.plan.bases[view.buffer] = self._tape.view(base)
-            return Output(view, Relation.SAME if tensor is base else Relation.VIEW, None)
+            return Output(view, tensor is not base, None)
         sharing = [i for i, v in enumerate(self.plan.inputs) if v and v.buffer == view.buffer]
         for position in sharing:
             if self._tensors[position] is tensor:
-                return Output(view, Relation.SAME, position)
+                return Output(view, False, position)
         for position in sharing:
             given = self._tensors[position]
             related = given.is_inference() or private_torch.base_of(given) is base
             if related and given.requires_grad == tensor.requires_grad:
-                return Output(view, Relation.VIEW, position)
+                return Output(view, True, position)
         raise Refused(
             "detached-output", "an output shares an input's memory without being its view"
         )

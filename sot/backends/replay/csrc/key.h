@@ -8,6 +8,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <bitset>
 
@@ -96,7 +97,7 @@ class Key {
     for (int64_t size : impl->sizes()) put(size);
     for (int64_t stride : impl->strides()) put(stride);
     add_aliasing(impl);
-    on_accelerator_ |= !impl->is_cpu();
+    on_cuda_ |= impl->is_cuda();
   }
 
   void add_aliasing(const c10::TensorImpl* tensor) {
@@ -144,7 +145,8 @@ class Key {
         context.userEnabledFlashSDP(), context.userEnabledMathSDP(),
         context.allowFP16BF16ReductionMathSDP());
     for (auto backend : context.sDPPriorityOrder()) put(backend);
-    if (!on_accelerator_) return;
+    if (!on_cuda_) return;
+    put(c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice().index());
     put(at::autocast::get_autocast_dtype(at::kCUDA), context.userEnabledCuDNN(),
         context.benchmarkCuDNN(), context.deterministicCuDNN(),
         context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP(),
@@ -161,7 +163,7 @@ class Key {
   std::bitset<1 << 14> maybe_seen_;
   c10::DispatchKeySet last_keys_;
   uint64_t last_kind_ = 0;
-  bool on_accelerator_ = false;
+  bool on_cuda_ = false;
 };
 
 }  // namespace dy2st

@@ -83,9 +83,9 @@ struct Slot {
 };
 
 struct Output {
-  enum Relation { kSame, kView, kDetached };
   View view;
-  int64_t relation, input, input_offset;
+  bool is_view;
+  int64_t input, input_offset;
 };
 
 }  // namespace dy2st

@@ -140,7 +140,7 @@ class Program {
     for (auto* base : items(bases)) bases_.emplace_back(base);
     for (auto* output : items(outputs)) {
       const int64_t input = optional_index(field(output, "input"));
-      outputs_.push_back({View(field(output, "view")), integer(field(field(output, "relation"), "value")),
+      outputs_.push_back({View(field(output, "view")), integer(field(output, "is_view")) != 0,
                           input, input < 0 ? 0 : View(items(inputs)[input]).offset});
     }
   }
@@ -236,13 +236,12 @@ class Program {
     }
     Ref result(PyTuple_New(outputs_.size()));
     for (size_t i = 0; i < outputs_.size(); i++) {
-      const auto& [view, relation, input, input_offset] = outputs_[i];
+      const auto& [view, is_view, input, input_offset] = outputs_[i];
       size_t base = 0;
       while (input < 0 && bases_[base].buffer != view.buffer) base++;
       at::Tensor tensor = input < 0 ? bases[base] : unpack(tensors_[input]);
       const int64_t start = input < 0 ? 0 : tensor.storage_offset() - input_offset;
-      if (relation != Output::kSame) tensor = tensor.as_strided(view.size, view.stride, start + view.offset);
-      if (relation == Output::kDetached) tensor = tensor.detach();
+      if (is_view) tensor = tensor.as_strided(view.size, view.stride, start + view.offset);
       PyTuple_SET_ITEM(result.object, i, Ref(THPVariable_Wrap(tensor)).share());
     }
     return result.share();
