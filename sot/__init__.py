@@ -1,0 +1,37 @@
+"""The symbolic opcode translator behind `dy2st.to_static`."""
+
+from sot.backends import settle
+from sot.flags import (
+    IrMode,
+    allow_dynamic_shape_guard,
+    backend_guard,
+    cache_dir_guard,
+    cache_size_guard,
+    enable_to_static_guard,
+    ir_mode_guard,
+    log_level_guard,
+    min_graph_size_guard,
+    replay_memory_guard,
+    strict_mode_guard,
+)
+from sot.report import StrictModeError, stats
+from sot.runtime import OpcodeExecutorCache, symbolic_translate
+
+__all__ = [
+    "IrMode",
+    "OpcodeExecutorCache",
+    "StrictModeError",
+    "allow_dynamic_shape_guard",
+    "backend_guard",
+    "cache_dir_guard",
+    "cache_size_guard",
+    "enable_to_static_guard",
+    "ir_mode_guard",
+    "log_level_guard",
+    "min_graph_size_guard",
+    "replay_memory_guard",
+    "settle",
+    "stats",
+    "strict_mode_guard",
+    "symbolic_translate",
+]

@@ -1,7 +1,7 @@
 """Everything that depends on the Python version: decoding, liveness, resuming and stub frames."""
 
 from sot.instructions import semantics
-from sot.instructions.decoder import decode
+from sot.instructions.decoder import decode, is_decoded
 from sot.instructions.flow import live_slots
 from sot.instructions.opcodes import (
     GLOBALS,
@@ -29,6 +29,7 @@ __all__ = [
     "Op",
     "Program",
     "decode",
+    "is_decoded",
     "live_slots",
     "resume",
     "resume_generator",

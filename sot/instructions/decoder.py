@@ -33,6 +33,10 @@ def decode(code: CodeType) -> Program:
     return program
 
 
+def is_decoded(code: CodeType) -> bool:
+    return id(code) in _programs
+
+
 def _decode(code: CodeType) -> Program:
     at = Cursor(code)
     index_at = _apply_rules(at)

@@ -80,3 +80,24 @@ def fail_import(module: Any, name: str) -> NoReturn:
     statement = statement.replace(co_names=("module", name))
     exec(statement, {"__builtins__": {"__import__": lambda *arguments: stand_in}})
     raise ImportError(f"cannot import name {name!r}")
+
+
+def unsupported_operands(sign: str, left: Any, right: Any) -> TypeError:
+    names = f"'{type_name(left)[:100]}' and '{type_name(right)[:100]}'"
+    if sign in ("<", "<=", ">", ">="):
+        return TypeError(f"'{sign}' not supported between instances of {names}")
+    return TypeError(f"unsupported operand type(s) for {sign}: {names}")
+
+
+def as_pair(element: Any, position: int) -> tuple[Any, Any]:
+    """Unpack one element of what a dict is updated with, or fail as `dict.update` does."""
+    try:
+        iterator = iter(element)
+    except TypeError:
+        items = element
+    else:
+        items = tuple(iterator)
+        if len(items) == 2:
+            return items[0], items[1]
+    dict([*[(0, 0)] * position, items])
+    raise TypeError("cannot convert dictionary update sequence element to a sequence")

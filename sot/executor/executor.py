@@ -1,0 +1,253 @@
+"""The main loop: it runs instructions from a point until the segment ends."""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from sot.executor import calls, exceptions, exits
+from sot.executor.binding import make_frame
+from sot.executor.exits import Arrival, Translation
+from sot.executor.frames import Frame, is_tracer_file
+from sot.executor.opcodes import STEPS
+from sot.executor.shapes import Shape, Unpacker
+from sot.executor.table import NO_KEYWORDS, Keywords, Result
+from sot.flags import Settings
+from sot.instructions import Op
+from sot.report import Place, StrictModeError, note
+from sot.trace.history import History
+from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
+from sot.trace.trace import Trace
+from sot.trace.values import Var, literal
+
+BUDGET = 100_000
+"""How many instructions may run without a tensor operation."""
+DEEPEST = 250
+LARGEST_UNROLLED = 20_000
+"""The number of tensor operations from which on a loop's turns are segments."""
+
+_STEPS = [STEPS[op] for op in Op]
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+
+class OpcodeExecutor:
+    """Traces one segment. With `is_native`, it only hands the top frame to CPython."""
+
+    def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
+        self.trace = Trace(history, settings.allow_dynamic_shape, self._site)
+        self.settings = settings
+        self.is_native = is_native
+        self.is_reusable = True
+        self.frames: list[Frame] = []
+        self.arity = 0
+        self.arrived: Var | None = None
+        """The result of the break before this segment."""
+        self.generators: weakref.WeakValueDictionary[int, Var] = weakref.WeakValueDictionary()
+        self.abandoned: list[Frame] = []
+        """The frames of dropped generators that must be closed."""
+        self._steps = self._progressed = 0
+        self._limit = -1 if is_native else BUDGET
+        self._pending: Stop | None = None
+        self._turns: Counter[Hashable] = Counter()
+        self._activations: Counter[int] = Counter()
+
+    def translate(self, shape: Shape, arrival: Arrival, state: list[Any]) -> Translation:
+        """Run and record the segment. It takes the values over, and leaves `state` empty."""
+        # A collection would run finalizers in the middle of an instruction.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            end = self._run_to_end(shape, arrival, state)
+            for site, turns in self._turns.items():
+                self.trace.history.note_turns(site, turns)
+            return exits.finish(self, end)
+        finally:
+            self.frames.clear()
+            self.trace.forget()
+            del self.trace, self._pending
+            if collecting:
+                gc.enable()
+
+    def _run_to_end(self, shape: Shape, arrival: Arrival, state: list[Any]) -> Stop | Finished:
+        try:
+            self._arrive(shape, arrival, state)
+            self._run()
+        except (Stop, Finished) as end:
+            end.__context__ = None
+            return end.with_traceback(None)
+        except StrictModeError:
+            raise
+        except BaseException as error:
+            if not self.frames:
+                raise
+            # An interrupt, or the error of a signal handler, goes to the user's handlers.
+            self.is_reusable = False
+            stop = Break("interrupt", "the trace was interrupted")
+            stop.operation = Operation(literal(None), [], NO_KEYWORDS)
+            return stop.after(True, error.with_traceback(None))
+
+    def _arrive(self, shape: Shape, arrival: Arrival, state: list[Any]) -> None:
+        self.arity = len(state)
+        unpacker = Unpacker(self.trace, state, self.abandoned)
+        self.frames += unpacker.frames(shape)
+        self.generators.update({id(var): var for var in unpacker.generators})
+        last = (
+            None if arrival is Arrival.CONTINUE else unpacker.parameter(len(state) - 1, "<result>")
+        )
+        state.clear()
+        if last is None:
+            return
+        if arrival is Arrival.PUSH:
+            self.frames[-1].stack.append(last)
+            self.arrived = last
+        else:
+            self.frames[-1].pc += arrival is Arrival.INTERRUPT
+            self.trace.use(last)
+            exceptions.unwind(self, last, True)
+
+    def _run(self) -> NoReturn:
+        frames, abandoned = self.frames, self.abandoned
+        while True:
+            if self._steps > self._limit or abandoned:
+                self._pause()
+            frame = frames[-1]
+            instruction = frame.instructions[frame.pc]
+            frame.pc += 1
+            self._steps += 1
+            error = None
+            try:
+                _STEPS[instruction.op](self, frame, instruction.arg)
+            except Raised as raised:
+                error = raised.error
+            except Stop as stop:
+                raise self._rewound(stop) from None
+            except Exception as problem:
+                raise self._rewound(self.fault(problem)) from None
+            del frame
+            # This is outside the handler, because it looks at the exception being handled.
+            if error is not None:
+                exceptions.throw(self, error)
+
+    def _rewound(self, stop: Stop) -> Stop:
+        """Unless the runtime runs the instruction's operation, the instruction must run again."""
+        if isinstance(stop, Break) and stop.operation is not None:
+            return stop
+        frame = self.frames[-1]
+        frame.pc -= 1
+        if isinstance(stop, Fallback):
+            return stop
+        if self._steps > 1:
+            return Split(stop.code, stop.reason)
+        if not frame.instructions[frame.pc].resumable:
+            raise StrictModeError(f"dy2st cannot go on at {self.place()}: {stop.reason}")
+        return Fallback(stop.code, stop.reason)
+
+    def _pause(self) -> None:
+        """End the segment between two instructions, if something asks for that."""
+        frame = self.frames[-1]
+        upcoming = frame.instructions[frame.pc]
+        if self.abandoned:
+            raise Split("generator-closed", "a dropped generator has clean-up code to run")
+        if isinstance(self._pending, Split):
+            raise self._pending
+        if not upcoming.resumable or upcoming.op is Op.RETURN_VALUE:
+            return
+        if self.is_native:
+            raise Fallback("native", "the rest of this call runs in CPython")
+        if self._pending is not None:
+            raise self._pending
+        if self._steps > self._progressed + 2 * BUDGET:
+            raise Abandon("budget", "this runs too much Python between tensor operations")
+
+    def turn(self, frame: Frame) -> None:
+        """Note a jump back to the head of a loop."""
+        trace, head = self.trace, frame.pc
+        if trace.doubts != frame.doubts and head not in frame.rolled:
+            frame.doubts, code = trace.doubts, id(frame.program.code)
+            if not frame.ordinal:
+                self._activations[code] += 1
+                frame.ordinal = self._activations[code]
+            site = code, frame.ordinal, head
+            self._turns[site] += 1
+            if trace.history.rolls(site):
+                frame.rolled |= {head}
+        if trace.graph.size > LARGEST_UNROLLED:
+            frame.rolled |= {head}
+        if head in frame.rolled and not self.is_native:
+            self._pending = Split("loop", "the number of turns of this loop is large or changes")
+            self._limit = -1
+        elif self._steps - max(self._progressed, frame.born) > BUDGET:
+            self._pending = Fallback("budget", "this loop runs long without a tensor operation")
+            self._limit = -1
+
+    def fault(self, error: Exception) -> Break:
+        """Turn an error in the executor's own code into a break. Raise any other again."""
+        entry = error.__traceback__
+        while entry is not None and entry.tb_next is not None:
+            entry = entry.tb_next
+        if isinstance(error, RecursionError):
+            self.is_reusable = False
+            return Break("depth", "the stack is too deep to trace")
+        ours = entry is not None and is_tracer_file(entry.tb_frame.f_code.co_filename)
+        if not ours or isinstance(error, StrictModeError):
+            raise error
+        assert entry is not None
+        where = f"{Path(entry.tb_frame.f_code.co_filename).name}:{entry.tb_lineno}"
+        record = note("fault", "executor", f"{error!r} at {where}", self.place())
+        if self.settings.strict:
+            raise StrictModeError(str(record)) from error
+        self.is_reusable = False
+        return Break("fault", "the tracer failed at this operation")
+
+    # What handlers use
+
+    def call(self, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
+        return calls.call(self, callee, args, kwargs)
+
+    def run(self, polyfill: Callable[..., Any], *args: Var) -> None:
+        """Go on in one of the tracer's own Python functions."""
+        self.push(make_frame(self.trace, self.trace.constant(polyfill), args, NO_KEYWORDS))
+
+    def push(self, frame: Frame) -> None:
+        if len(self.frames) >= DEEPEST and not frame.trusted and frame.generator is None:
+            raise Break("depth", "calls are nested too deeply to trace")
+        if not frame.pc:
+            frame.born, frame.doubts = self._steps, self.trace.doubts
+        self.frames.append(frame)
+
+    def stop_at(self, stop: Break, pops: int, operation: Operation) -> NoReturn:
+        """End the segment with a break that runs the instruction's operation."""
+        if pops:
+            del self.frames[-1].stack[-pops:]
+        stop.operation = operation
+        raise stop
+
+    def progress(self) -> None:
+        """Note a tensor operation."""
+        self._progressed = self._steps
+        if self._pending is None:
+            self._limit = self._steps + BUDGET
+
+    def may_catch(self) -> bool:
+        return any(f.current.handler is not None or f.generator is not None for f in self.frames)
+
+    def call_stack(self) -> tuple[exceptions.Stub, ...]:
+        return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])
+
+    def place(self) -> Place | None:
+        """The innermost line of the user's, or failing that of torch's."""
+        found = None
+        for frame in reversed(self.frames):
+            if not frame.hidden:
+                code = frame.program.code
+                if not code.co_filename.startswith(_TORCH):
+                    return Place(code.co_filename, frame.current.line, code.co_qualname)
+                found = found or Place(code.co_filename, frame.current.line, code.co_qualname)
+        return found
+
+    def _site(self) -> Hashable:
+        return tuple([(id(frame.program.code), frame.pc) for frame in self.frames[-4:]])

@@ -1,0 +1,89 @@
+"""Computing with scalars: at once if they are known, else as symbolic expressions."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sot.trace.signals import Break
+from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
+from sot.trace.symbols import symbols_in as _symbols_in
+from sot.trace.trace import Trace, tree_of
+from sot.trace.values import Var, literal
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
+_FORMS = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
+
+# On sizes these cannot raise, so the graph may leave them out when nothing uses the result.
+_TOTAL = {getattr(operator, name) for name in "add sub mul neg lt le eq ne gt ge truth".split()}
+_TOTAL |= {min, max, abs, int, float, bool, str, repr, math.prod}
+
+# The type of their result depends on their operands' values.
+_POWERS = {operator.pow, pow, int.__pow__, float.__pow__}
+_CHOICES = {min, max, operator.getitem}
+
+
+def compute(trace: Trace, function: Callable[..., Any], *args: Var) -> Var:
+    """A pure function of scalars that gives a scalar."""
+    known = True
+    for arg in args:
+        if not arg.known and not trace.settle(arg):
+            known = False
+    try:
+        value = function(*[arg.value for arg in args])
+    except Exception:
+        value = None
+    if value is None:
+        if known:
+            raise trace.failure(function, *args)
+        raise Break("error", "this raises for the present value of a changing number")
+    return literal(value) if known else express(trace, function, [tree_of(a) for a in args], value)
+
+
+def express(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree], value: Any) -> Var:
+    """The Var of a scalar that a pure function makes of partly symbolic trees."""
+    symbol = expression(trace, function, trees)
+    if function in _POWERS or function in _CHOICES:
+        _expect_type(trace, function, symbol, trees, type(value))
+    if isinstance(symbol, Node):
+        if function not in _TOTAL:
+            trace.graph.nodes.append(symbol)
+    else:
+        trace.checks.append(symbol)
+    var = Var(value, symbol)
+    var.symbolic = True
+    return var
+
+
+def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]) -> Symbol:
+    symbols = list(_symbols_in(list(trees)))
+    stage = max((symbol.stage for symbol in symbols), default=CONST)
+    if stage == JOURNAL:
+        raise Break("late-value", "this value exists only once the graph has run")
+    if stage == GRAPH:
+        on_data = any(isinstance(symbol, Node) and symbol.on_data for symbol in symbols)
+        return Node(pow if function is operator.pow else function, tuple(trees), None, on_data)
+    if function in _FORMS:
+        return Symbol(START, _FORMS[function], tuple(trees))
+    return Symbol(START, call_form(len(trees)), (Constant(function), *trees))
+
+
+def _expect_type(
+    trace: Trace, function: Callable[..., Any], symbol: Symbol, trees: Sequence[Tree], kind: type
+) -> None:
+    if not isinstance(symbol, Node):
+        trace.guard("type({0}) is {1}", symbol, Constant(kind))
+    elif function not in (min, max) or kind is not int or not all(map(_is_size, trees)):
+        trace.graph.ensure_checkable(symbol)
+        trace.graph.check(Node(isinstance, (symbol, kind)), True)
+
+
+def _is_size(tree: Tree) -> bool:
+    """Whether a tree is surely an int."""
+    if not isinstance(tree, Node):
+        return type(tree) is int
+    if isinstance(tree.target, str):
+        return True
+    whole = (operator.add, operator.sub, operator.mul, operator.floordiv, min, max)
+    return tree.target in whole and all(map(_is_size, tree.args))

@@ -1,0 +1,164 @@
+"""The frames that the executor runs, and the state of the iterators that it runs itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from sot.instructions import Instruction, Op, Program
+from sot.trace.values import Var
+
+_TRACER = str(Path(__file__).parent.parent) + "/"
+_PRODUCT = (_TRACER, str(Path(__file__).parent.parent.with_name("dy2st")) + "/")
+
+
+def is_tracer_file(filename: str) -> bool:
+    return filename.startswith(_TRACER)
+
+
+class Mode(IntEnum):
+    """What the caller gets when a frame ends."""
+
+    CALL = 0
+    ADVANCE = 1  # a generator's next item, or DONE
+    SEND = 2  # a generator's next item, or StopIteration
+
+
+class Frame:
+    __slots__ = (
+        "born",
+        "doubts",
+        "generator",
+        "globals",
+        "handled",
+        "hidden",
+        "instructions",
+        "mode",
+        "ordinal",
+        "pc",
+        "program",
+        "rolled",
+        "slots",
+        "stack",
+        "trusted",
+    )
+
+    def __init__(self, program: Program, globals: Var, slots: list[Var]) -> None:
+        self.program = program
+        self.instructions = program.instructions
+        self.globals = globals
+        self.slots = slots
+        self.stack: list[Var] = []
+        self.pc = 0
+        """The index of the next instruction."""
+        self.handled: Var | None = None
+        self.mode = Mode.CALL
+        self.generator: Var | None = None
+        """The generator that this frame belongs to, while it runs."""
+        self.rolled: frozenset[int] = frozenset()
+        """The heads of the loops whose every turn is a segment."""
+        self.born = self.doubts = self.ordinal = 0
+        filename = program.code.co_filename
+        self.hidden = filename.startswith(_PRODUCT)
+        """Whether eager has no such frame."""
+        self.trusted = self.hidden and is_tracer_file(filename)
+        """Whether its globals never change."""
+
+    @property
+    def current(self) -> Instruction:
+        return self.instructions[max(self.pc - 1, 0)]
+
+    def vars(self) -> list[Var]:
+        handled = [] if self.handled is None else [self.handled]
+        return [self.globals, *self.slots, *self.stack, *handled]
+
+
+class Generator:
+    """A generator that the executor runs. It has a frame while it waits."""
+
+    __slots__ = ("abandoned", "frame", "names", "state")
+
+    def __init__(self, frame: Frame | None, abandoned: list[Frame], names: tuple[str, str]) -> None:
+        self.frame = frame
+        self.abandoned = abandoned
+        self.names = names
+        self.state: Literal["created", "suspended", "running", "finished"] = "created"
+
+    def __del__(self) -> None:
+        # The last Var goes when eager's last reference would, which closes the generator.
+        if self.frame is not None and self.needs_closing:
+            self.abandoned.append(self.frame)
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether closing it would run any code."""
+        if self.frame is None:
+            return False
+        current = self.frame.current
+        delegates = current.op is Op.YIELD_VALUE and current.arg
+        return current.handler is not None or bool(delegates and not self.frame.stack[-1].virtual)
+
+    def vars(self) -> list[Var]:
+        return [] if self.frame is None else self.frame.vars()
+
+
+@dataclass(slots=True)
+class Cursor:
+    """An iterator over a sequence. `make` is the C callable that gives the real one."""
+
+    make: Callable[..., Any]
+    sequence: Var
+    index: Var
+    backwards: bool = False
+
+    def vars(self) -> list[Var]:
+        return [self.sequence, self.index]
+
+
+@dataclass(slots=True)
+class Walk:
+    """An iterator over a dict, set or deque.
+
+    The real one is advanced in step, so that it raises as in eager if the container changes.
+    """
+
+    UNCHECKED: ClassVar[int] = -1
+    ENDED: ClassVar[int] = -2
+
+    part: str
+    container: Var
+    keys: Var
+    index: Var
+    real: Var
+    version: int
+
+    def vars(self) -> list[Var]:
+        return [self.container, self.keys, self.index, self.real]
+
+
+@dataclass(slots=True)
+class Adapter:
+    """An iterator such as `zip`, run by an instance of one of the classes in `adapters`."""
+
+    kind: Any
+    state: Var
+
+    def vars(self) -> list[Var]:
+        return [self.state]
+
+
+@dataclass(slots=True)
+class View:
+    """The keys, values or items of a dict."""
+
+    PARTS: ClassVar[tuple[str, ...]] = ("keys", "values", "items")
+
+    part: str
+    mapping: Var
+
+    def vars(self) -> list[Var]:
+        return [self.mapping]
+
+
+ITERATORS = (Generator, Cursor, Walk, Adapter)

@@ -1,0 +1,336 @@
+"""The C callables of the standard library and of torch that are not tensor operations."""
+
+import builtins
+import contextvars
+import functools
+import gc
+import importlib.util
+import itertools
+import math
+import operator
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sot.executor import adapters, mappings, modes, polyfills
+from sot.executor.builtin_calls import start_on, with_items
+from sot.executor.calls import C_METHODS
+from sot.executor.fields import bind, field, instance_dict, special
+from sot.executor.identity import is_none, same
+from sot.executor.iterators import direct_items, ensure_iterable, start
+from sot.executor.pure import pure
+from sot.executor.sequences import items_of, make_tuple
+from sot.executor.table import Executor, Result, native, native_family, register, unsupported
+from sot.instructions import semantics
+from sot.trace.signals import Break
+from sot.trace.symbols import START, Constant, Symbol
+from sot.trace.trace import Trace, values_of
+from sot.trace.values import DONE, NONE, SCALARS, TENSORS, Var, literal
+
+Function = Callable[..., Any]
+_ZERO, _ONE = literal(0), literal(1)
+_ON_ITERABLES = (math.prod, math.fsum)
+
+
+@native_family(
+    *[f for f in vars(math).values() if callable(f) and f not in _ON_ITERABLES],
+    *(torch.promote_types, torch.can_cast, torch.finfo, torch.iinfo, torch.device),
+)
+def _pure(function: Function, ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
+    if any(ex.trace.use(arg) in TENSORS for arg in args):
+        raise Break("tensor-value", "this needs a tensor's value")
+    if not args and function in (torch.finfo, torch.iinfo):
+        args = (modes.read(ex.trace, torch.get_default_dtype),)
+    return pure(ex.trace, function, args, kwargs)
+
+
+for _function in _ON_ITERABLES:
+    register(_function, functools.partial(with_items, _function))
+
+
+@native_family(sys.getrecursionlimit, sys.getfilesystemencoding, sys.gettrace)
+def _read_setting(reader: Function, ex: Executor) -> Var:
+    return modes.read(ex.trace, reader)
+
+
+@native(modes.any_has_torch_function)
+def _has_torch_function(ex: Executor, values: Var) -> Var:
+    items = direct_items(ex.trace, values)
+    if items is None:
+        raise unsupported("looking for __torch_function__ in this")
+    return modes.has_torch_function(ex, *items)
+
+
+# Callables
+
+
+@native(types.MethodType)
+def _method(ex: Executor, function: Var, owner: Var) -> Var:
+    trace = ex.trace
+    unusual = trace.use(function) in (*C_METHODS, types.ClassMethodDescriptorType)
+    if unusual or special(trace, function, "__call__") is None or is_none(trace, owner):
+        raise unsupported("making this method")
+    return bind(function, owner)
+
+
+@native(functools.partial)
+def _partial(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Var:
+    trace = ex.trace
+    placeholder = getattr(functools, "Placeholder", DONE)
+    unusual = any(a.virtual or a.value is placeholder for a in (function, *args, *kwargs.values()))
+    if (
+        unusual
+        or issubclass(trace.use(function), functools.partial)
+        or not callable(function.value)
+    ):
+        raise unsupported("making this partial function")
+    parts = function, make_tuple(list(args)), mappings.make_keywords(trace, kwargs)
+    var = trace.create(_make_partial, *parts)
+    var.slots = dict(zip(("func", "args", "keywords"), parts, strict=True))
+    return var
+
+
+def _make_partial(function: Function, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    made: Any = functools.partial(function)
+    made.__setstate__((function, args, keywords, None))
+    return made
+
+
+@native(vars(functools.partial)["__call__"])
+def _call_partial(ex: Executor, partial: Var, /, *args: Var, **kwargs: Var) -> Result:
+    trace = ex.trace
+    function, given, keywords = (field(trace, partial, n) for n in ("func", "args", "keywords"))
+    placeholder = getattr(functools, "Placeholder", DONE)
+    if type(partial.value) is not functools.partial or any(a is placeholder for a in given.value):
+        raise unsupported("calling this partial function")
+    trace.use(given), trace.use(keywords)
+    named = {key.value: value for key, value in mappings.pairs_of(trace, keywords)}
+    return ex.call(function, [*items_of(trace, given), *args], named | kwargs)
+
+
+@native(vars(staticmethod)["__call__"])
+def _call_static(ex: Executor, method: Var, /, *args: Var, **kwargs: Var) -> Result:
+    return ex.call(field(ex.trace, method, "__func__"), args, kwargs)
+
+
+@native(operator.call)
+def _call(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Result:
+    return ex.call(function, args, kwargs)
+
+
+@native(vars(weakref.ref)["__call__"])
+def _follow(ex: Executor, reference: Var) -> Var:
+    if ex.trace.effects:  # A write may have dropped the last reference, which a witness still is.
+        raise unsupported("following a weak reference after a write")
+    return ex.trace.load(reference.value(), "{1}({0})", reference.symbol, weakref.ref.__call__)
+
+
+@native_family(operator.itemgetter, operator.attrgetter)
+def _getter(kind: type, ex: Executor, *keys: Var) -> Var:
+    if not keys or any(ex.trace.use(key) not in (int, str) for key in keys):
+        raise unsupported(f"{kind.__name__} with these arguments")
+    if kind is operator.attrgetter and any(type(key.value) is not str for key in keys):
+        raise Break("error", "an attribute name must be a string")
+    var = ex.trace.create(kind, *keys)
+    var.slots = {"keys": make_tuple(list(keys))}
+    return var
+
+
+@native(vars(operator.itemgetter)["__call__"], vars(operator.attrgetter)["__call__"])
+def _call_getter(ex: Executor, getter: Var, owner: Var) -> Result:
+    keys = (getter.slots or {}).get("keys")
+    keys = keys or ex.trace.load(getter.value.__reduce__()[1], "{0}.__reduce__()[1]", getter.symbol)
+    by_item = type(getter.value) is operator.itemgetter
+    return ex.run(polyfills.get_items if by_item else polyfills.get_attributes, keys, owner)
+
+
+@native(functools.reduce)
+def _reduce(ex: Executor, function: Var, iterable: Var, initial: Var = DONE) -> Result:
+    ensure_iterable(ex.trace, iterable)
+    return ex.run(polyfills.reduce, function, iterable, initial)
+
+
+@native(vars(type(functools.cache(len)))["__call__"])
+def _call_cached(ex: Executor, function: Var, *args: Var) -> Var:
+    """A hit of an `lru_cache` is a read of its table. The journal makes the call, to count it."""
+    trace = ex.trace
+    for arg in args:
+        mappings.key_of(trace, arg)
+    if not all(arg.symbol.stage <= START for arg in args):
+        raise unsupported("a cached function of a new object")
+    symbols = tuple(arg.symbol for arg in args)
+    value = _peek(function.value, tuple(values_of(args)))
+    found = Var(value, Symbol(START, "{1}({0}, {2})", (function.symbol, _PEEK, symbols)), False)
+    found.symbol.path = hash((function.symbol.path, *[symbol.path for symbol in symbols]))
+    if same(trace, found, DONE):
+        raise Break("cache-miss", "a cached function has yet to compute this result")
+    function.value(*values_of(args))
+    trace.write(function, "{0}(*{1})", symbols)
+    return found
+
+
+def _peek(function: Any, args: tuple[Any, ...]) -> Any:
+    """What a cached function holds for these arguments, or DONE."""
+    parameters = function.cache_parameters()
+    key: Any = args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+    if parameters["typed"]:
+        key = (*args, *map(type, args))
+    parts = gc.get_referents(function)
+    table = next(
+        part for part in reversed(parts) if type(part) is dict and "__wrapped__" not in part
+    )
+    if key not in table:
+        return DONE.value
+    if parameters["maxsize"] is None:
+        return table[key]
+    # A bounded cache shows the collector each entry as its key and then its result.
+    stored = next(other for other in table if other == key)
+    positions = [at for at, part in enumerate(parts) if part is stored]
+    return parts[positions[0] + 1] if len(positions) == 1 else DONE.value
+
+
+_PEEK = Constant(_peek)
+
+
+# itertools
+
+
+@native(itertools.chain)
+def _chain(ex: Executor, *iterables: Var) -> Result:
+    return start(ex, adapters.Chain, make_tuple(list(iterables)))
+
+
+@native(vars(itertools.chain)["from_iterable"])
+def _chain_from(ex: Executor, cls: Var, iterables: Var) -> Result:
+    if cls.value is not itertools.chain:
+        raise unsupported("a subclass of chain")
+    return start_on(ex, adapters.Chain, iterables, iterables=slice(1))
+
+
+@native(itertools.islice)
+def _islice(ex: Executor, iterable: Var, *args: Var) -> Result:
+    trace = ex.trace
+    if not 1 <= len(args) <= 3 or any(trace.use(a) not in (int, types.NoneType) for a in args):
+        raise unsupported("islice with these arguments")
+    bounds = slice(*map(trace.pin, args))
+    skip, step = bounds.start or 0, 1 if bounds.step is None else bounds.step
+    if not 0 <= skip <= sys.maxsize or step < 1 or not 0 <= (bounds.stop or 0) <= sys.maxsize:
+        raise Break("error", "islice raises here")
+    numbers = map(literal, (skip, bounds.stop, step))
+    return start_on(ex, adapters.Slice, iterable, *numbers, iterables=slice(1))
+
+
+@native(itertools.count)
+def _count(ex: Executor, first: Var = _ZERO, step: Var = _ONE) -> Result:
+    if ex.trace.use(first) is not int or ex.trace.use(step) is not int:
+        raise unsupported("count of anything but ints")
+    return start(ex, adapters.Count, first, step)
+
+
+@native(itertools.repeat)
+def _repeat(ex: Executor, value: Var, times: Var | None = None) -> Result:
+    if times is not None and ex.trace.use(times) is not int:
+        raise unsupported("repeat with these arguments")
+    return start(ex, adapters.Repeat, value, times or NONE)
+
+
+@native(itertools.product)
+def _product(ex: Executor, *iterables: Var) -> Result:
+    return start_on(ex, adapters.Product, *iterables, iterables=slice(None))
+
+
+# Context variables
+
+
+@native(contextvars.ContextVar.get)
+def _context_get(ex: Executor, variable: Var, default: Var | None = None) -> Var:
+    trace = ex.trace
+    value = _context_value(trace, variable)
+    if not same(trace, value, DONE):
+        return value
+    if default is not None:
+        return default
+    try:
+        return trace.require(variable.value.get(), "{0}.get()", variable.symbol)
+    except LookupError:
+        raise Break("error", "this context variable has no value") from None
+
+
+def _context_value(trace: Trace, variable: Var) -> Var:
+    assert variable.slots is not None
+    value = variable.slots.get("value")
+    if value is None:
+        value = trace.load(
+            variable.value.get(DONE.value), "{0}.get({1})", variable.symbol, DONE.symbol
+        )
+        variable.slots["value"] = value
+    return value
+
+
+@native(contextvars.ContextVar.set)
+def _context_set(ex: Executor, variable: Var, value: Var) -> Var:
+    trace = ex.trace
+    if value.virtual:
+        raise unsupported("an iterator in a context variable")
+    earlier = _context_value(trace, variable)
+    token = Var(
+        variable.value.set(value.value), trace.write(variable, "{0}.set({1})", value.symbol)
+    )
+    assert variable.slots is not None
+    token.slots = {"earlier": earlier, "follows": variable.slots.get("token")}
+    variable.slots |= {"value": value, "token": token}
+    return token
+
+
+@native(contextvars.ContextVar.reset)
+def _context_reset(ex: Executor, variable: Var, token: Var) -> Var:
+    """A reset that undoes the latest set cancels it, unless the token itself lives on."""
+    trace = ex.trace
+    assert variable.slots is not None
+    if variable.slots.get("token") is not token or token.slots is None:
+        raise unsupported("this reset of a context variable")
+    variable.value.reset(token.value)
+    trace.effects.remove(token.symbol)
+    trace.write(token, "{1}.reset({0})", variable.symbol)
+    variable.slots |= {"value": token.slots["earlier"], "token": token.slots["follows"]}
+    return NONE
+
+
+# Imports
+
+_IMPORT = builtins.__import__
+
+
+@native(semantics.import_name)
+def _import(ex: Executor, name: Var, scope: Var, names: Var, level: Var) -> Var:
+    """Importing what is imported already only reads `sys.modules`."""
+    trace = ex.trace
+    hook = mappings.find_name(trace, trace.constant(vars(builtins)), "__import__")
+    usual = scope.value.get("__builtins__") in (builtins, vars(builtins))
+    if not usual or hook is None or not same(trace, hook, trace.constant(_IMPORT)):
+        raise unsupported("a replaced __import__")
+    full = "." * level.value + name.value
+    try:
+        full = importlib.util.resolve_name(full, scope.value.get("__package__"))
+    except ImportError:
+        raise Break("error", "this relative import fails") from None
+    module = _imported(trace, full)
+    if not names.value:
+        return _imported(trace, full.partition(".")[0])
+    namespace = instance_dict(trace, module)
+    if namespace is None or not all(mappings.find_name(trace, namespace, n) for n in names.value):
+        raise Break("import", f"this may import more of {full}")
+    return module
+
+
+def _imported(trace: Trace, name: str) -> Var:
+    module = mappings.find_name(trace, trace.constant(sys.modules), name)
+    if module is None or not issubclass(trace.use(module), types.ModuleType):
+        raise Break("import", f"{name} is not imported yet")
+    if getattr(vars(module.value).get("__spec__"), "_initializing", False):
+        raise Break("import", f"{name} is still being imported")
+    return module

@@ -1,0 +1,276 @@
+"""Reading and writing dicts and sets, key by key."""
+
+import types
+from collections import OrderedDict
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any
+
+import torch
+
+from sot.executor.sequences import items_of
+from sot.executor.table import MOST_ITEMS, kind_of, unsupported
+from sot.trace.symbols import START, Tree
+from sot.trace.trace import Trace, tree_of
+from sot.trace.values import IMMUTABLES, SCALARS, Entries, Var, class_mro, class_namespace, literal
+
+_FRESH = object()
+"""In place of a key's tree: no outer container can have this key yet."""
+_PLAIN_HASHES = {id(vars(cls)["__hash__"]) for cls in (object, Enum, torch.Tensor, str, int, tuple)}
+_PLAIN_EQUALITIES = {id(cls.__eq__) for cls in (object, torch.Tensor, str, int, tuple)}
+
+
+def base_of(var: Var) -> Any:
+    kind = type(var.value)
+    if kind is dict:
+        return dict
+    for base in (OrderedDict, dict, set):
+        if issubclass(kind, base):
+            return base
+    return frozenset
+
+
+def is_dict(var: Var) -> bool:
+    return issubclass(type(var.value), dict)
+
+
+def is_set(var: Var) -> bool:
+    return issubclass(type(var.value), set | frozenset)
+
+
+def make_dict(trace: Trace, pairs: Iterable[tuple[Var, Var]]) -> Var:
+    entries, real, display = Entries(True), {}, {}
+    for key, value in pairs:
+        plain = key_of(trace, key)[0]
+        key = entries.keys.setdefault(plain, key)
+        entries.found[plain], real[plain], display[key.symbol] = value, value.value, value.symbol
+    var = trace.allocate(real, "{0}", display)
+    var.contents = entries
+    for stored in filter(None, entries.found.values()):
+        trace.hold(var, stored)
+    return var
+
+
+def make_keywords(trace: Trace, keywords: dict[str, Var]) -> Var:
+    return make_dict(trace, [(literal(name), value) for name, value in keywords.items()])
+
+
+def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
+    """Fix which entry a key selects. Return the key, and how a guard can name it."""
+    if key.known and type(key.value) is str:
+        return key.value, key.value
+    kind = trace.use(key)
+    if key.virtual:
+        raise unsupported("an iterator as a key")
+    if kind in SCALARS:
+        if key.slots:  # the result of id()
+            return key.value, _by_identity(trace, key, key.slots["identity"])
+        value = trace.pin(key)
+        if value != value:
+            raise unsupported("nan as a key")
+        return value, value
+    if key.known and kind in IMMUTABLES and kind is not slice:
+        return key.value, tree_of(key)
+    if not has_plain_equality(kind) or issubclass(kind, str | int) and not key.known:
+        raise unsupported(f"a {kind_of(key)} as a key")
+    if issubclass(kind, tuple):
+        trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
+        return key.value, _FRESH if any(tree is _FRESH for tree in trees) else trees
+    return key.value, _by_identity(trace, key, key)
+
+
+def has_plain_equality(kind: type) -> bool:
+    if kind is types.BuiltinFunctionType:
+        return True
+    spaces = [class_namespace(base) for base in class_mro(kind)]
+    hashing = next(space["__hash__"] for space in spaces if "__hash__" in space)
+    equality = next(space["__eq__"] for space in spaces if "__eq__" in space)
+    return id(hashing) in _PLAIN_HASHES and id(equality) in _PLAIN_EQUALITIES
+
+
+def _by_identity(trace: Trace, key: Var, subject: Any) -> Tree:
+    stage = subject.symbol.stage
+    if stage > START:
+        return _FRESH
+    if type(subject.value) not in SCALARS:
+        trace.keyed[type(subject.value)][id(subject.value)] = subject.symbol
+    return key.symbol
+
+
+def _contents(var: Var) -> Entries:
+    if var.contents is None:  # a constant frozenset
+        var.contents = Entries(True)
+        var.contents.keys = {key: literal(key) for key in var.value}
+        var.contents.found = dict(var.contents.keys)
+    return var.contents  # type: ignore[no-any-return]
+
+
+def _membership(var: Var) -> str:
+    base = base_of(var)
+    return (
+        "{1} in {0}" if type(var.value) is base else f"{base.__name__}.__contains__({{0}}, {{1}})"
+    )
+
+
+def _read(trace: Trace, var: Var, key: Any, tree: Tree) -> Var | None:
+    real, base = var.value, base_of(var)
+    present = base.__contains__(real, key)
+    if present and (base is dict or base is OrderedDict):
+        if type(real) is base:
+            return trace.require(real[key], "{0}[{1}]", var.symbol, tree)
+        trace.guard(_membership(var), var.symbol, tree)
+        return trace.load(dict.get(real, key), "dict.get({0}, {1})", var.symbol, tree)
+    if type(real) is base and not present:
+        trace.guard("{1} not in {0}", var.symbol, tree)
+    else:
+        trace.guard_that(present, _membership(var), var.symbol, tree)
+    return literal(True) if present else None
+
+
+def find_name(trace: Trace, var: Var, name: str) -> Var | None:
+    """The value of a known string in a dict, or None."""
+    entries: Entries = var.contents
+    found = entries.found
+    if name in found:
+        return found[name]
+    if entries.complete and not dict.__contains__(var.value, name):
+        return None
+    result = found[name] = _read(trace, var, name, name)
+    return result
+
+
+def find(trace: Trace, var: Var, key: Var) -> Var | None:
+    """The value of a key in a typed dict, anything for a member of a set, or None."""
+    entries = _contents(var)
+    if not var.fresh and _stays_free(trace, entries, key):
+        entries.read_any = True
+        return _read(trace, var, key.value, key.symbol)
+    plain, tree = key_of(trace, key)
+    if plain in entries.found:
+        return entries.found[plain]
+    if tree is _FRESH or entries.complete and not base_of(var).__contains__(var.value, plain):
+        return None
+    result = entries.found[plain] = _read(trace, var, plain, tree)
+    return result
+
+
+def _stays_free(trace: Trace, entries: Entries, key: Var) -> bool:
+    if key.known or entries.written is not None or trace.use(key) not in (int, str):
+        return False
+    return not key.slots and not trace.settle(key) and key.symbol.stage == START
+
+
+def _listing(var: Var) -> list[Any]:
+    return list(base_of(var).__iter__(var.value))
+
+
+def keys_of(trace: Trace, var: Var) -> list[Var]:
+    """Every key in order. The segment then depends on which keys there were at its start."""
+    entries, base = _contents(var), base_of(var)
+    if base.__len__(var.value) > MOST_ITEMS:
+        raise unsupported(f"going through a {kind_of(var)} this large")
+    listing = _listing(var)
+    if not entries.complete:
+        _guard_keys(trace, var, listing if entries.original is None else entries.original)
+    entries.read_any = True
+    return [entries.keys[key] for key in listing]
+
+
+def _guard_keys(trace: Trace, var: Var, original: list[Any]) -> None:
+    base, entries = base_of(var), var.contents
+    form = "[*{0}]" if type(var.value) is base else f"[*{base.__name__}.__iter__({{0}})]"
+    listing = trace.load(original, form, var.symbol).symbol
+    if trace.history.varies(listing.path, len(original)):
+        trace.ensure_steady(str(len(original)))
+    if all(type(key) is str for key in original):
+        trace.guard("{0} == {1}", listing, literal(original).symbol)
+        keys = [literal(key) for key in original]
+    else:
+        trace.guard("len({0}) == {1}", listing, len(original))
+        keys = [trace.load(key, "{0}[{1}]", listing, at) for at, key in enumerate(original)]
+        for key in keys:
+            key_of(trace, key)
+    for key in keys:
+        written = entries.keys.get(key.value)
+        if written is None or entries.found.get(key.value) is not None and _is_kept(var, key):
+            entries.keys[key.value] = key
+    entries.complete = True
+
+
+def _is_kept(var: Var, key: Var) -> bool:
+    """Whether the container still has this very key, and not an equal one such as 1.0 for 1."""
+    return any(kept is key.value for kept in _listing(var))
+
+
+def pairs_of(trace: Trace, var: Var) -> list[tuple[Var, Var]]:
+    return [(key, value_of(trace, var, key)) for key in keys_of(trace, var)]
+
+
+def value_of(trace: Trace, var: Var, key: Var) -> Var:
+    value = find(trace, var, key)
+    assert value is not None
+    return value
+
+
+def size_of(trace: Trace, var: Var) -> Var:
+    entries, base = _contents(var), base_of(var)
+    entries.read_any = True
+    if entries.written is not None and not entries.complete:
+        keys_of(trace, var)
+    size = base.__len__(var.value)
+    if entries.complete:
+        return literal(size)
+    form = "len({0})" if type(var.value) is base else f"{base.__name__}.__len__({{0}})"
+    length = trace.load(size, form, var.symbol)
+    length.typed = True
+    return length
+
+
+def is_filled(trace: Trace, var: Var) -> bool:
+    entries, base = _contents(var), base_of(var)
+    if entries.complete or entries.written is not None:
+        return bool(size_of(trace, var).value)
+    filled = base.__len__(var.value) > 0
+    form = "{0}" if type(var.value) is base else f"{base.__name__}.__len__({{0}})"
+    trace.guard(form if filled else f"not {form}", var.symbol)
+    entries.read_any = True
+    if not filled:
+        entries.complete = True
+    return filled
+
+
+def note_write(trace: Trace, var: Var, key: Var, value: Var | None) -> None:
+    """Update the Vars for a store, or a removal, that is about to happen."""
+    plain = key_of(trace, key)[0]
+    entries: Entries = var.contents
+    present = base_of(var).__contains__(var.value, plain)
+    if entries.written is None:
+        entries.written = set()
+        if not entries.complete:
+            entries.original = _listing(var)
+    entries.written.add(plain)
+    entries.found[plain] = value
+    if value is None:
+        entries.keys.pop(plain, None)
+    else:
+        entries.keys.setdefault(plain, key)
+        trace.hold(var, value)
+    if present != (value is not None):
+        entries.version += 1
+
+
+def store(trace: Trace, var: Var, key: Var, value: Var) -> None:
+    note_write(trace, var, key, value)
+    base = base_of(var)
+    if type(var.value) is base:
+        var.value[key.value] = value.value
+        trace.write(var, "{0}[{1}] = {2}", key.symbol, value.symbol)
+    else:
+        trace.mutate(base.__setitem__, var, key, value)
+
+
+def remove(trace: Trace, var: Var, key: Var) -> None:
+    """Delete a key that `find` has found."""
+    note_write(trace, var, key, None)
+    base = base_of(var)
+    trace.mutate(set.remove if base is set else base.__delitem__, var, key)

@@ -1,0 +1,85 @@
+"""Guards on the tensors that a segment reads from outer state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from sot.executor.table import unsupported
+from sot.trace.graph import BY_SIZES, TensorFacts
+from sot.trace.symbols import Constant, Symbol
+from sot.trace.trace import Trace
+from sot.trace.values import TENSORS, Var
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def facts_of(trace: Trace, var: Var) -> TensorFacts:
+    """What is fixed about a typed tensor. A source is guarded the first time that this is asked."""
+    facts: TensorFacts = var.contents
+    if not facts.guarded:
+        _guard(trace, var, facts)
+    return facts
+
+
+def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
+    tensor, symbol = var.value, var.symbol
+    if not is_ordinary(tensor):
+        trace.guard("not {1}({0})", symbol, Constant(is_ordinary))
+        raise unsupported("a sparse, nested or quantized tensor")
+    facts.guarded = True
+    trace.guard("{0}.dtype is {1}", symbol, tensor.dtype)
+    trace.guard("{0}.layout is {1}", symbol, torch.strided)
+    if tensor.is_cpu:
+        trace.guard("{0}.is_cpu", symbol)
+    else:
+        trace.guard("{0}.device == {1}", symbol, tensor.device)
+    trace.guard("{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad", symbol)
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    facts.free = _free_sizes(trace, var, shape, strides)
+    if facts.free is None:
+        trace.guard("{0}.shape == {1}", symbol, shape)
+        trace.guard("{0}.stride() == {1}", symbol, strides)
+        return
+    facts.layout, trace.graph.dynamic = BY_SIZES, True
+    facts.sizes = trace.load(None, "{0}.shape", symbol).symbol
+    trace.guard("len({0}) == {1}", facts.sizes, len(shape))
+    for dim, size in enumerate(shape):
+        if not facts.free[dim]:
+            trace.guard("{0}[{1}] == {2}", facts.sizes, dim, size)
+
+
+def _free_sizes(
+    trace: Trace, var: Var, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[bool, ...] | None:
+    """Which sizes stay symbolic, or None if sizes and strides are all fixed."""
+    if not trace.dynamic or type(var.value) is torch.nn.Parameter:
+        return None
+    history, path, rank = trace.history, var.symbol.path, len(shape)
+    everything = history.expects_change((path, "sizes"))
+    free = tuple(
+        history.varies((path, rank, dim), size) or everything or history.expects_change((path, dim))
+        for dim, size in enumerate(shape)
+    )
+    return free if history.varies((path, rank, "strides"), strides) or any(free) else None
+
+
+def _kinds(tensors: Iterable[Any]) -> set[Any]:
+    return {
+        (t.dtype, t.device, t.layout, t.requires_grad, t.ndim) if type(t) in TENSORS else None
+        for t in tensors
+    }
+
+
+def guard_tensor_list(trace: Trace, var: Var) -> Symbol:
+    """Make an outer list of tensors, whatever its length, one input of the graph."""
+    original = var.contents.original
+    kinds = _kinds(var.value if original is None else original)
+    if None in kinds:
+        raise unsupported("joining a list that holds more than plain tensors")
+    copy = trace.load(None, "[*{0}]", var.symbol).symbol
+    trace.guard("{1}({0}) == {2}", copy, Constant(_kinds), Constant(kinds))
+    trace.graph.dynamic = True
+    return copy

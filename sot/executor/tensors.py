@@ -1,0 +1,285 @@
+"""Tensor operations: each runs for real, and becomes a node of the graph."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sot.executor import modes
+from sot.executor import tensor_table as table
+from sot.executor.fields import field
+from sot.executor.pure import NotPlain
+from sot.executor.sequences import is_sequence, items_of, length_of, make_like
+from sot.executor.table import Executor, Keywords, kind_of, unsupported
+from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
+from sot.executor.tensor_table import Operation
+from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
+from sot.trace.signals import Break, Split
+from sot.trace.symbols import Node, Tree
+from sot.trace.trace import Trace
+from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
+
+_JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
+
+
+class Operands:
+    """The arguments of one operation as trees, and what they imply for its result."""
+
+    def __init__(self, trace: Trace, joins: bool) -> None:
+        self.trace = trace
+        self.joins = joins
+        self.tensors: list[Var] = []
+        self.generators: list[Var] = []
+        self.layout = FIXED
+        self.free_ints = self.free_floats = False
+
+    def convert(self, var: Var) -> Tree:
+        trace = self.trace
+        kind = trace.use(var)
+        if kind in TENSORS:
+            self.layout = max(self.layout, facts_of(trace, var).layout)
+            self.tensors.append(var)
+            return var.symbol
+        if kind in SCALARS:
+            return self._scalar(var, kind)
+        if var.known and kind in IMMUTABLES or var.known and var.value in (int, float, bool):
+            return tuple(var.value) if kind is torch.Size else var.value
+        if kind is slice:
+            return slice(*[self.convert(field(trace, var, p)) for p in ("start", "stop", "step")])
+        if kind is torch.Generator:
+            self.generators.append(var)
+            return var.symbol
+        if kind is list or kind is tuple or issubclass(kind, tuple) and is_sequence(var):
+            return self._sequence(var, kind)
+        raise NotPlain("unsupported", f"a tensor operation gets a {kind_of(var)}")
+
+    def _scalar(self, var: Var, kind: type) -> Tree:
+        if self.trace.settle(var) or kind not in (int, float) or var.slots:
+            return self.trace.pin(var)
+        if kind is int:
+            self.free_ints = True
+        else:
+            self.free_floats = True
+        if isinstance(var.symbol, Node) and var.symbol.on_data:
+            self.layout = BY_DATA
+        self.trace.graph.dynamic = True
+        return var.symbol
+
+    def _sequence(self, var: Var, kind: type) -> Tree:
+        trace, items = self.trace, var.contents
+        if self.joins and kind is list and not var.fresh and items.all is None:
+            if not trace.settle(length_of(trace, var)):
+                self.layout = max(self.layout, BY_SIZES)
+                earlier = guard_tensor_list(trace, var)
+                return Node(operator.add, (earlier, [self.convert(item) for item in items.tail]))
+        trees = [self.convert(item) for item in items_of(trace, var)]
+        return trees if kind is list else tuple(trees)
+
+
+def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
+    """Run `function`, the callable behind `op`, on the witnesses and record it."""
+    trace, graph = ex.trace, ex.trace.graph
+    if op.name in table.HOST_READS:
+        code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
+        raise Break(code, "this needs a tensor's value")
+    if op.name in table.NOT_TRACED:
+        raise unsupported(f"torch's {op.name}")
+    modes.guard_ambient(trace)
+    operands = Operands(trace, op.name in _JOINS)
+    trees = tuple([operands.convert(arg) for arg in args])
+    keywords = {name: operands.convert(value) for name, value in kwargs.items()}
+    layout = _result_layout(op, args, kwargs, operands)
+    written = _written(op, args, kwargs, operands)
+    writes_outer = op.custom or any(var.contents.outer for var in written)
+    if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
+        raise unsupported("changing the sizes or flags of an outer tensor")
+    if (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout):
+        _keep_failure_exact(ex)
+    checks_rank = _rank_may_change(op, operands)
+    if checks_rank:
+        graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
+    result = _run(trace, op, function, args, kwargs, operands)
+    node = Node(op.target, trees, keywords)
+    _validate(trace, op, result, layout, bool(written))
+    node.place = ex.place()
+    graph.nodes.append(node)
+    graph.size += 1
+    ex.progress()
+    graph.wrote_outer = graph.wrote_outer or writes_outer
+    if graph.wrote_outer:
+        node.stack = ex.call_stack()
+    if checks_rank:
+        graph.check(Node("dim", (node,)), result.dim())
+    for var in written:
+        if "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE:
+            var.contents.layout = max(var.contents.layout, layout)
+    return _wrap(trace, op, result, node, operands, layout, written)
+
+
+def _run(
+    trace: Trace, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords, on: Operands
+) -> Any:
+    values = [arg.value for arg in args]
+    keywords = {name: value.value for name, value in kwargs.items()}
+    random = op.custom or table.RANDOM.search(op.stem)
+    before = modes.generator_states(on.generators) if random else None
+    try:
+        result = function(*values, **keywords)
+    except Exception as error:
+        stop = Break("tensor-error", f"{op.name} raised {type(error).__name__} while tracing")
+        raise stop.after(True, error.with_traceback(None)) from None
+    if before is not None:
+        modes.note_draws(trace, before, on.generators)
+    return result
+
+
+def _validate(trace: Trace, op: Operation, result: Any, layout: int, wrote: bool) -> None:
+    """Turn an operation that has run into a break, if the graph cannot hold its result."""
+    try:
+        if type(result) in TENSORS:
+            fits = is_ordinary(result)
+        elif isinstance(result, tuple | list):
+            fits = all(i is None or type(i) in TENSORS and is_ordinary(i) for i in result)
+            if fits and layout != FIXED and _count_may_change(op):
+                trace.graph.ensure_checkable(Node(len, (), None, layout == BY_DATA))
+                trace.ensure_steady(len(result))
+        else:
+            fits = result is None and (wrote or op.custom)
+        if not fits:
+            raise unsupported(f"{op.name}, which gives a {type(result).__name__},")
+    except Break as stop:
+        raise stop.after(False, result) from None
+
+
+def _count_may_change(op: Operation) -> bool:
+    return op.custom or any(word in op.name for word in ("split", "chunk", "unbind"))
+
+
+def _wrap(
+    trace: Trace,
+    op: Operation,
+    result: Any,
+    node: Node,
+    on: Operands,
+    layout: int,
+    wrote: list[Var],
+) -> Var:
+    if result is None:
+        return NONE
+    if isinstance(result, tuple | list):
+        if layout != FIXED and _count_may_change(op):
+            trace.graph.check(Node(len, (node,)), len(result))
+        items = [
+            _wrap(trace, op, item, Node(operator.getitem, (node, at)), on, layout, wrote)
+            for at, item in enumerate(result)
+        ]
+        return make_like(trace, type(result), items)
+    var = Var(result, node)
+    outer = op.custom
+    for source in on.tensors:
+        if source.value is result:
+            if any(source is target for target in wrote):
+                return source
+            var.slots = {"same": source}
+            if layout == source.contents.layout and source.contents.free is None:
+                var.contents = source.contents
+                return var
+        if source.contents.outer and not outer:
+            may_alias = layout != FIXED and op.name in table.MAY_ALIAS
+            outer = may_alias or modes.shares_storage(result, source.value)
+    var.contents = TensorFacts(layout, outer)
+    return var
+
+
+def _result_layout(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
+    stem = op.stem
+    if op.custom or stem in table.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
+        return BY_DATA
+    if on.free_ints or on.free_floats and stem not in table.OPERANDS_ONLY | _FLOAT_OPERANDS:
+        return max(on.layout, BY_SIZES)
+    return on.layout
+
+
+_FLOAT_OPERANDS = frozenset({"div", "pow", "full", "full_like", "new_full", "dropout", "tensor"})
+
+
+def _sizes_come_from_values(
+    op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands
+) -> bool:
+    stem = op.stem
+    if stem == "where":
+        return len(args) + len(kwargs) == 1
+    if stem == "one_hot":
+        classes = args[1] if len(args) > 1 else kwargs.get("num_classes")
+        return classes is None or not classes.known or classes.value == -1
+    if stem == "repeat_interleave":
+        return len(on.tensors) > 1 or len(args) + len(kwargs) == 1
+    if stem == "getitem":
+        return _selects_by_value(args[1].value)
+    if stem in table.OPERANDS_ONLY or stem in table.INDEXING:
+        return False
+    first = 1 if args and type(args[0].value) in TENSORS and op.takes_tensor_first else 0
+    return any(
+        var.value.ndim == 0 or not var.value.is_floating_point() for var in on.tensors[first:]
+    )
+
+
+def _selects_by_value(index: Any) -> bool:
+    if isinstance(index, tuple | list):
+        return any(map(_selects_by_value, index))
+    if type(index) is slice:
+        return any(type(part) in TENSORS for part in (index.start, index.stop, index.step))
+    return type(index) in TENSORS and index.dtype in (torch.bool, torch.uint8)
+
+
+def _written(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> list[Var]:
+    """The tensors that an operation writes to."""
+    if op.custom:
+        return []
+    if "out" in kwargs and kwargs["out"].value is not None:
+        return _tensors_in(kwargs["out"], on)
+    flag = args[op.flag] if op.flag is not None and op.flag < len(args) else kwargs.get("inplace")
+    if op.in_place or flag is not None and flag.value:
+        return _tensors_in(args[0], on) if args else on.tensors
+    everything = [*args, *kwargs.values()]
+    if "batch_norm" in op.name or "instance_norm" in op.name or "fused_moving" in op.name:
+        # Running statistics are written without the schema saying so.
+        flags = [var.value for var in everything if type(var.value) is bool]
+        training = not flags or flags[0]
+        return on.tensors[1:] if training and len(on.tensors) > 1 else []
+    if op.name.startswith("embedding"):
+        limit = args[3] if len(args) > 3 else kwargs.get("max_norm", NONE)
+        return on.tensors if type(limit.value) in (int, float) else []
+    return []
+
+
+def _tensors_in(var: Var, on: Operands) -> list[Var]:
+    values = var.value if isinstance(var.value, tuple | list) else [var.value]
+    return [tensor for tensor in on.tensors if any(tensor.value is value for value in values)]
+
+
+def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
+    """Whether an operation that ran in this call might raise in another with the same guards."""
+    if layout != FIXED or table.VALUE_CHECKED.search(op.stem):
+        return True
+    if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
+        return False
+    # An accelerator reports a bad index later, and fatally, so no handler could tell.
+    return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
+
+
+def _keep_failure_exact(ex: Executor) -> None:
+    """A graph that has written cannot restart, so its failure must need no handler or journal."""
+    reason = "an operation that can fail follows a write to an outer tensor"
+    handled = ex.may_catch()
+    if ex.trace.effects or handled and ex.trace.graph.wrote_outer:
+        raise Split("failure-after-write", reason)
+    if handled:
+        raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
+
+
+def _rank_may_change(op: Operation, on: Operands) -> bool:
+    if op.stem in table.RANK_BY_SIZES:
+        return on.layout != FIXED or on.free_ints
+    return op.stem in table.RANK_BY_ARGUMENTS and on.free_ints

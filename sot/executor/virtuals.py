@@ -1,0 +1,92 @@
+"""Virtual iterators: making their Vars, and making real ones of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sot import instructions
+from sot.executor.frames import Adapter, Cursor, Frame, Generator, Walk
+from sot.executor.sequences import make_list
+from sot.instructions import live_slots
+from sot.trace.symbols import GRAPH, JOURNAL, Symbol
+from sot.trace.trace import Trace
+from sot.trace.values import NONE, NULL, SCALARS, Entries, Items, Var, literal
+
+
+def _virtual(stand_in: Any, state: Any) -> Var:
+    var = Var(stand_in, Symbol(JOURNAL, "None", ()))
+    var.virtual, var.contents = True, state
+    return var
+
+
+def _nothing() -> Iterator[None]:
+    yield
+
+
+def make_generator(state: Generator) -> Var:
+    return _virtual(_nothing(), state)
+
+
+def make_cursor(cursor: Cursor) -> Var:
+    return _virtual(cursor.make(cursor.sequence.value), cursor)
+
+
+def make_walk(walk: Walk) -> Var:
+    return _virtual(walk.real.value, walk)
+
+
+def make_adapter(kind: Any, state: Var) -> Var:
+    return _virtual(kind.blank(), Adapter(kind, state))
+
+
+def real_iterator(trace: Trace, state: Any) -> Var:
+    """The C iterator that is in this state. What the state refers to must be real already."""
+    if type(state) is Walk:
+        return state.real
+    if type(state) is Adapter:
+        return trace.create(state.kind.real, state.state)
+    if type(state) is Cursor:
+        return trace.create(_positioned, literal(state.make), state.sequence, state.index)
+    frame, state.frame = state.frame, None
+    names = [literal(name) for name in state.names]
+    if frame is None:
+        return trace.create(_finished, *names)
+    parts = frame_parts(trace, frame)
+    return trace.create(instructions.resume_generator, *parts, literal(state.state), *names)
+
+
+def _positioned(make: Callable[..., Any], sequence: Any, index: int) -> Any:
+    iterator = make(sequence)
+    iterator.__setstate__(index)
+    return iterator
+
+
+def _finished(name: str, qualname: str) -> Any:
+    generator: Any = _nothing()
+    generator.__name__, generator.__qualname__ = name, qualname
+    generator.close()
+    return generator
+
+
+def frame_parts(trace: Trace, frame: Frame) -> list[Var]:
+    """The arguments that describe a frame to `instructions.resume`."""
+    slots, stack = make_list(trace, list(frame.slots)), make_list(trace, list(frame.stack))
+    place = literal(frame.program), literal(frame.pc)
+    return [*place, frame.globals, slots, stack, frame.handled or NONE]
+
+
+def drop_dead_locals(frame: Frame) -> None:
+    """Unbind what will never be read and whose end nobody can observe, to spare making it."""
+    live = live_slots(frame.program, frame.pc)
+    for slot, var in enumerate(frame.slots):
+        if slot not in live and _is_inert(var, 3):
+            frame.slots[slot] = NULL
+
+
+def _is_inert(var: Var, depth: int) -> bool:
+    if var.known or var.symbol.stage == GRAPH or var.typed and type(var.value) in SCALARS:
+        return True
+    if not depth or not var.fresh or type(var.value) not in (tuple, list, dict):
+        return False
+    return isinstance(var.contents, Items | Entries) and all(
+        _is_inert(item, depth - 1) for item in var.contents.vars()
+    )

@@ -1,0 +1,104 @@
+"""The cache: for each function a set of points, and for each point a list of segments."""
+
+import os
+from collections.abc import Hashable
+from typing import Any, Self
+
+from sot import backends, report
+from sot.executor import Arrival, Exit, Shape
+from sot.flags import Settings
+from sot.runtime.segment import Segment
+from sot.trace.history import History
+
+MOST_POINTS = 2048
+_MOST_FUNCTIONS = 4096
+
+
+class Point:
+    """A place in the whole stack of frames at which a segment starts."""
+
+    __slots__ = ("arrival", "errors", "exit", "handovers", "history", "segments", "shape")
+    __slots__ += ("tracer", "traces")  # type: ignore[assignment]
+
+    def __init__(self, shape: Shape, arrival: Arrival, exit: Exit | None = None) -> None:
+        self.shape = shape
+        self.arrival = arrival
+        self.exit = exit
+        """The first exit that led here. The point that starts a call has none."""
+        self.segments: list[Segment] = []
+        """Most recently hit first. The list is replaced, never changed, so threads need no lock."""
+        self.handovers: list[Segment] = []
+        """Segments that only hand the top frame to CPython."""
+        self.history = History()
+        self.traces = 0
+        self.errors: set[Hashable] = set()
+        """Where an operation has raised while tracing."""
+        self.tracer: dict[int, object] = {}
+        """A claim on tracing, under the id of the process, so that a fork does not inherit it."""
+
+    def claim(self) -> bool:
+        ticket = object()
+        return self.tracer.setdefault(os.getpid(), ticket) is ticket
+
+    def release(self) -> None:
+        self.tracer.clear()
+
+
+class Root:
+    """The points of one function, called in one way under one set of flags."""
+
+    __slots__ = ("backend", "keep", "owner", "points", "settings", "start")
+
+    def __init__(
+        self, shape: Shape, settings: Settings, backend: backends.Backend, keep: Any
+    ) -> None:
+        self.settings = settings
+        self.backend = backend
+        self.keep = keep
+        """What the ids in this root's key belong to."""
+        self.start = Point(shape, Arrival.CONTINUE)
+        self.points: dict[tuple[Shape, Arrival], Point] = {}
+
+    def point_after(self, exit: Exit, arrival: Arrival) -> Point:
+        point = self.points.get((exit.shape, arrival))
+        if point is None:
+            point = Point(exit.shape, arrival, exit)
+            if len(self.points) >= MOST_POINTS:
+                point.traces = self.settings.cache_size
+                return point
+            point = self.points.setdefault((exit.shape, arrival), point)
+        for path in exit.changing:
+            point.history.expect_change(path)
+        exit.targets[arrival] = point
+        return point
+
+
+roots: dict[Hashable, Root] = {}
+
+
+def remember(key: Hashable, root: Root) -> Root:
+    if len(roots) >= _MOST_FUNCTIONS:
+        for oldest in list(roots)[: _MOST_FUNCTIONS // 4]:
+            roots.pop(oldest, None)
+    return roots.setdefault(key, root)
+
+
+class OpcodeExecutorCache:
+    """The one cache of traced segments. Calling the class gives the same object every time."""
+
+    _instance: Any = None
+
+    def __new__(cls) -> Self:
+        if cls._instance is None:
+            cls._instance = super().__new__(cls)
+        return cls._instance  # type: ignore[no-any-return]
+
+    def clear(self) -> None:
+        """Forget every segment, and zero the counters."""
+        roots.clear()
+        report.reset()
+
+    @property
+    def translate_count(self) -> int:
+        """How many segments have been traced since the cache was cleared."""
+        return report.counters.translations

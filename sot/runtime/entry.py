@@ -1,0 +1,137 @@
+"""Where a wrapped call enters the runtime."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from sot import backends, executor, instructions
+from sot.flags import Settings, settings
+from sot.report import Place, counters
+from sot.runtime import cache
+from sot.runtime.cache import Root, roots
+from sot.runtime.loop import Call
+
+Function = Callable[..., Any]
+_gettrace = sys.gettrace
+
+
+class Entry:
+    """Traces the calls that go through it. `free_sizes` names dimensions that will change."""
+
+    __slots__ = ("_backend", "_free_sizes", "_mark", "__weakref__")
+
+    def __init__(
+        self,
+        backend: str | backends.Backend | None = None,
+        free_sizes: Mapping[str, Iterable[int]] | None = None,
+    ) -> None:
+        self._backend = None if backend is None else backends.resolve(backend)
+        self._free_sizes = {name: tuple(dims) for name, dims in (free_sizes or {}).items()}
+        self._mark: Hashable = (id(self._backend), *self._free_sizes.items())
+        """Entries with equal marks share their segments."""
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        flags = settings()
+        if not flags.enabled or (_gettrace() is not None and not flags.strict):
+            return function(*args, **kwargs)
+        kind = type(function)
+        inner = function.__func__ if kind is MethodType else function  # type: ignore[attr-defined]
+        code = inner.__code__ if type(inner) is FunctionType else type(inner)
+        owner = type(function.__self__) if kind is MethodType else None  # type: ignore[attr-defined]
+        key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
+        root = roots.get(key)
+        if root is None:
+            if not instructions.SUPPORTED:
+                _warn_of_python()
+                return function(*args, **kwargs)
+            root = cache.remember(key, self._root(flags, code, owner, len(args), tuple(kwargs)))
+        segments = root.start.segments
+        if len(segments) == 1 and segments[0].is_large:
+            # The usual case, spared the bookkeeping.
+            pending = [segments[0].run(function, *args, *kwargs.values())]
+            if type(pending[0]) is not int:
+                counters.hits += 1
+                if pending[0][0] is None:
+                    return pending[0][1]
+                call = Call(root)
+                call.count(segments[0])
+                return call.finish(pending)
+            if pending[0] < 0:
+                return function(*args, **kwargs)
+        call = Call(root)
+        pending = [call.enter(root.start, [function, *args, *kwargs.values()])]
+        if pending[0] is not None:
+            return call.finish(pending)
+        if root.start.traces > flags.cache_size and self._outgrow(root):
+            return self.call(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _outgrow(self, root: Root) -> bool:
+        """Stop sharing a cache that others have filled. Say whether this entry was sharing."""
+        if type(self._mark) is not tuple:
+            return False
+        self._mark = object()
+        return True
+
+    def _root(
+        self, flags: Settings, code: Any, owner: type | None, count: int, keywords: tuple[str, ...]
+    ) -> Root:
+        named: tuple[str, ...] = ()
+        place = None
+        if type(code) is CodeType:
+            named = code.co_varnames[owner is not None : code.co_argcount][:count]
+            place = Place(code.co_filename, code.co_firstlineno, code.co_qualname)
+        extra = [f"args[{index}]" for index in range(count - len(named))]
+        names = ("<callee>", *named, *extra, *keywords)
+        backend = self._backend or backends.resolve(flags.backend)
+        root = Root(executor.root_shape(count, keywords, names, place), flags, backend, code)
+        for index, name in enumerate(names):
+            for dim in self._free_sizes.get(name, ()):
+                root.start.history.expect_change((index, dim))
+        return root
+
+
+@functools.cache
+def _warn_of_python() -> None:
+    version = ".".join(map(str, sys.version_info[:2]))
+    message = f"dy2st does not know the bytecode of Python {version}, so everything runs eagerly."
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+class _Translated(executor.Traced):
+    __slots__ = ("_entry", "inlined")
+
+    def __init__(self, function: Function, entry: Entry) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.inlined, self._entry = function, entry
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry.call(self.inlined, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and type(self.inlined) is FunctionType
+        return MethodType(self, instance) if binds else self
+
+
+def symbolic_translate(
+    function: Function, *, backend: str | backends.Backend | None = None
+) -> Function:
+    """Return a callable that does what `function` does, through the opcode executor."""
+    if not callable(function):
+        raise TypeError(f"symbolic_translate() takes a callable, not {type(function).__name__}.")
+    return _Translated(function, Entry(backend))
+
+
+def never_trace(function: Function) -> None:
+    """Make every call of a function a break."""
+    if type(function) is FunctionType and executor.never_trace(function):
+        roots.clear()
+
+
+def ignore_modules(modules: Iterable[ModuleType]) -> None:
+    """Make every call of a function of these modules, or of their submodules, a break."""
+    if executor.ignore_modules([module.__name__ for module in modules]):
+        roots.clear()

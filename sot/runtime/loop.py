@@ -1,0 +1,156 @@
+"""One call: run a segment, run the operation that it ends in, and look up the next."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sot.executor import Arrival, Exit, Outcome, exceptions
+from sot.report import counters, note
+from sot.runtime.cache import Point, Root
+from sot.runtime.segment import RESTART, TOO_SMALL, Segment
+from sot.runtime.translate import hand_over, note_fallback, place_of, translate
+
+_LONGEST_IDLE = 2000
+"""After this many segments in a row without a tensor operation, CPython runs the rest."""
+_MOST_PATIENCE = 1024
+_CONTINUE, _PUSH, _RAISE, _INTERRUPT = Arrival
+
+
+class Call:
+    """The state of a call that takes more than one hit."""
+
+    __slots__ = ("first", "idle", "is_large", "is_native", "root")
+
+    def __init__(self, root: Root) -> None:
+        self.root = root
+        self.first: Segment | None = None
+        self.is_large = False
+        self.is_native = False
+        """Whether CPython runs all the rest."""
+        self.idle = 0
+
+    def enter(self, point: Point, state: list[Any]) -> Outcome | None:
+        """Run the segment at a point. None means that CPython must take the top frame."""
+        miss = 0
+        segments = point.segments
+        for segment in segments:
+            outcome = segment.run(*state)
+            if type(outcome) is not int:
+                counters.hits += 1
+                if segment is not segments[0]:
+                    point.segments = [segment, *[s for s in point.segments if s is not segment]]
+                self.count(segment)
+                return outcome  # type: ignore[no-any-return]
+            if outcome < 0:
+                return self.declined(segment, outcome)
+            miss = outcome
+        return self._trace(point, state, miss)
+
+    def declined(self, segment: Segment, why: int) -> None:
+        if why == TOO_SMALL:
+            segment.skips = max(segment.skips - 1, 0)
+        self.is_native = why == RESTART
+
+    def _trace(self, point: Point, state: list[Any], miss: int) -> Outcome | None:
+        root = self.root
+        if point.traces >= root.settings.cache_size:
+            if root.settings.strict or point.traces == root.settings.cache_size:
+                point.traces += 1
+                reason = f"{root.settings.cache_size} traces start here, which is SOT_CACHE_SIZE"
+                note_fallback(root, "cache-full", reason, place_of(point))
+            return None
+        if not point.claim():
+            self.is_native = True
+            return None
+        try:
+            segment, outcome = translate(root, point, state, miss)
+        finally:
+            point.release()
+        self.count(segment)
+        return outcome
+
+    def count(self, segment: Segment) -> None:
+        if self.first is None:
+            self.first = segment
+        if segment.size:
+            self.is_large, self.idle = self.is_large or segment.is_large, 0
+        else:
+            self.idle += 1
+            if self.idle == _LONGEST_IDLE:
+                self.is_native = True
+                note(
+                    "small",
+                    "idle",
+                    "many breaks in a row have no graph between them",
+                    segment.place,
+                )
+
+    def finish(self, pending: list[Outcome]) -> Any:
+        """Go on from a segment's outcome to the end of the call. `pending` gives it up."""
+        outcome: Any = pending.pop()
+        is_whole = outcome[0] is None
+        while outcome[0] is not None:
+            exit, function, args, kwargs, state = outcome
+            del outcome
+            arrival = _CONTINUE
+            self.is_native = self.is_native or exit.abandons
+            if function is not None:
+                if exit.is_observed:
+                    function, args, kwargs = _staged(exit, function, args, kwargs, state)
+                try:
+                    state.append(function(*args, **kwargs) if kwargs else function(*args))
+                    arrival = _PUSH
+                except BaseException as error:
+                    if exit.shape.frames:
+                        exceptions.trim_traceback(error, exit.stubs)
+                    if not exit.catches:
+                        for stub in exit.stubs:
+                            exceptions.add_entry(error, stub)
+                        del function, args, kwargs, state
+                        raise
+                    state.append(error)
+                    arrival = _RAISE
+                del function, args, kwargs
+            outcome = self._go_on(exit, arrival, state)
+            del state
+        if not self.is_large:
+            self._judge_too_small(is_whole)
+        return outcome[1]
+
+    def _go_on(self, exit: Exit, arrival: Arrival, state: list[Any]) -> Outcome:
+        root = self.root
+        point = exit.targets[arrival] or root.point_after(exit, arrival)
+        try:
+            outcome = None if self.is_native else self.enter(point, state)
+        except (KeyboardInterrupt, SystemExit) as error:
+            if not exit.catches or not state:
+                raise
+            # A segment that is interrupted has not run its journal, so it has not begun.
+            state[len(state) - (arrival is not _CONTINUE) :] = [error]
+            point = root.point_after(exit, _INTERRUPT if arrival is _CONTINUE else _RAISE)
+            outcome = None
+        return outcome or hand_over(root, point, state)
+
+    def _judge_too_small(self, is_whole: bool) -> None:
+        first, least = self.first, self.root.settings.min_graph_size
+        if first is None or not first.is_first or not least:
+            return
+        # After a break, another call may well go another way.
+        first.skips = math.inf if is_whole else first.patience
+        first.patience = min(2 * first.patience, _MOST_PATIENCE)
+        reason = f"no subgraph of this call has {least} operations, which is MIN_GRAPH_SIZE"
+        note("small", "min-graph-size", reason, self.root.start.shape.place)
+
+
+def _staged(
+    exit: Exit, function: Callable[..., Any], args: Any, kwargs: Any, state: list[Any]
+) -> tuple[Callable[..., Any], Any, Any]:
+    """The same call, under the user's frames and with the exception that they are handling."""
+    for stub in exit.stubs:
+        function, args, kwargs = stub, (function, args, kwargs), _NO_KEYWORDS
+    if exit.handled is None:
+        return function, args, kwargs
+    return exceptions.call_handling, (state[exit.handled], function, args, kwargs), _NO_KEYWORDS
+
+
+_NO_KEYWORDS: dict[str, Any] = {}

@@ -1,0 +1,77 @@
+"""What happens on a miss: trace a new segment, report how it ends, and cache it."""
+
+from typing import Any
+
+from sot.executor import Arrival, OpcodeExecutor, Outcome, Translation
+from sot.report import Place, StrictModeError, counters, note
+from sot.runtime.cache import Point, Root
+from sot.runtime.segment import Segment
+from sot.trace.history import History
+from sot.trace.signals import Fallback
+
+_MOST_HANDOVERS = 8
+
+
+def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Segment, Outcome]:
+    """Trace from a point that the caller has claimed."""
+    settings = root.settings
+    if point.segments:
+        note("retrace", "guard", point.segments[-1].why_missed(miss), place_of(point))
+    if point.arrival is Arrival.PUSH and type(state[-1]) is float:
+        point.history.expect_change(len(state) - 1)
+    point.traces += 1
+    translation = OpcodeExecutor(point.history, settings).translate(
+        point.shape, point.arrival, state
+    )
+    segment = Segment(translation, settings, root.backend)
+    segment.is_first = point is root.start
+    counters.translations += 1
+    counters.graphs += segment.is_large
+    _report(root, translation)
+    if _is_worth_keeping(point, translation):
+        point.segments = [segment, *point.segments]
+    return segment, translation.outcome
+
+
+def _report(root: Root, translation: Translation) -> None:
+    if translation.kind is None:
+        return
+    if issubclass(translation.kind, Fallback):
+        note_fallback(root, translation.code, translation.reason, translation.place)
+    else:
+        counters.breaks += 1
+        note("break", translation.code, translation.reason, translation.place)
+
+
+def note_fallback(root: Root, code: str, reason: str, place: Place | None) -> None:
+    counters.fallbacks += 1
+    record = note("fallback", code, reason, place)
+    if root.settings.strict:
+        raise StrictModeError(str(record))
+
+
+def _is_worth_keeping(point: Point, translation: Translation) -> bool:
+    """One bad input must not leave a break behind for the good ones that follow."""
+    if translation.code == "tensor-error" and translation.place not in point.errors:
+        point.errors.add(translation.place)
+        return False
+    return translation.is_reusable
+
+
+def hand_over(root: Root, point: Point, state: list[Any]) -> Outcome:
+    """Run the few steps up to where CPython can take the top frame, and give it to CPython."""
+    for segment in point.handovers:
+        outcome = segment.run(*state)
+        if type(outcome) is not int:
+            return outcome  # type: ignore[no-any-return]
+    executor = OpcodeExecutor(History(), root.settings, is_native=True)
+    translation = executor.translate(point.shape, point.arrival, state)
+    if translation.is_reusable and len(point.handovers) < _MOST_HANDOVERS:
+        point.handovers = [*point.handovers, Segment(translation, root.settings, root.backend)]
+    return translation.outcome
+
+
+def place_of(point: Point) -> Place | None:
+    if point.exit is not None:
+        return point.exit.place
+    return point.shape.place

@@ -1,0 +1,1 @@
+"""What a run records (sources, guards, graph, journal), and the segment code made from it."""

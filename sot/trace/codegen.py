@@ -1,0 +1,241 @@
+"""Turn a finished trace into the Python source of one function.
+
+The function takes the state at the segment's point. On a miss it returns the number of the line
+that failed. Otherwise it runs the graph and the journal, and returns the segment's result.
+"""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from sot.trace.graph import Graph, graph_inputs
+from sot.trace.symbols import (
+    GRAPH,
+    JOURNAL,
+    START,
+    Constant,
+    Guard,
+    Node,
+    Parameter,
+    Symbol,
+    Tree,
+    symbols_in,
+)
+
+_DEEPEST_INLINING = 12
+
+
+@dataclass(slots=True)
+class Recording:
+    """A finished trace. It holds no witness."""
+
+    arity: int
+    checks: list[Symbol]
+    graph: Graph
+    effects: list[Symbol]
+    result: Tree
+
+
+@dataclass(slots=True)
+class Source:
+    text: str
+    constants: dict[str, Any]
+    lines: dict[int, Symbol]
+    """The guard or read on each line that can miss."""
+    nodes: list[Node]
+    inputs: list[Symbol]
+    outputs: list[Symbol]
+
+
+def generate(recording: Recording, after_guards: list[str]) -> Source:
+    """The source calls `graph`, `save_generators` and `graph_failed`, which the caller supplies."""
+    return _Writer(recording).write(after_guards)
+
+
+class _Writer:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.names: dict[Symbol, str] = {}
+        self.constants: dict[str, Any] = {}
+        self.constant_names: dict[int, str] = {}
+        self.text: list[str] = []
+        self.lines: dict[int, Symbol] = {}
+        self.uses: Counter[Symbol] = Counter()
+        self.named: set[Symbol] = set()
+        """Symbols that a later stage uses."""
+        self.depths: dict[Symbol, int] = {}
+
+    def write(self, after_guards: list[str]) -> Source:
+        recording = self.recording
+        stages = self._live()
+        self.text.append(f"def segment({', '.join(f's{i}' for i in range(recording.arity))}):")
+        self._guards(stages[START])
+        self.text += [f"    {line}" for line in after_guards]
+        nodes = [node for node in stages[GRAPH] if isinstance(node, Node)]
+        inputs = graph_inputs(nodes)
+        outputs: list[Symbol] = [node for node in nodes if node in self.named]
+        if nodes:
+            self._graph(inputs, outputs)
+        for entry in stages[JOURNAL]:
+            code = self._fill(entry)
+            self.text.append(
+                f"    {self._name(entry)} = {code}" if self.uses[entry] else f"    {code}"
+            )
+        self.text.append(f"    return {self._render(recording.result)}\n")
+        return Source("\n".join(self.text), self.constants, self.lines, nodes, inputs, outputs)
+
+    def _live(self) -> dict[int, list[Symbol]]:
+        """The symbols that the segment needs, by stage and in order."""
+        recording, uses, named = self.recording, self.uses, self.named
+        results = list(symbols_in((recording.result, recording.graph.generators)))
+        uses.update(results)
+        named.update(results)
+        pending = [*recording.checks, *recording.graph.nodes, *recording.effects, *results]
+        live: set[Symbol] = set()
+        while pending:
+            symbol = pending.pop()
+            if symbol in live:
+                continue
+            live.add(symbol)
+            stage = symbol.stage
+            tree = (symbol.args, symbol.kwargs) if isinstance(symbol, Node) else symbol.args
+            for needed in symbols_in(tree):
+                uses[needed] += 1
+                pending.append(needed)
+                if needed.stage != stage:
+                    named.add(needed)
+            if symbol.writes:
+                pending += symbol.writes
+        stages: dict[int, list[Symbol]] = {START: [], GRAPH: [], JOURNAL: []}
+        for symbol in sorted(live, key=attrgetter("order")):
+            stages[symbol.stage].append(symbol)
+        return stages
+
+    def _guards(self, symbols: list[Symbol]) -> None:
+        text = self.text
+        text.append("    try:")
+        start = len(text)
+        for symbol in symbols:
+            if isinstance(symbol, Parameter):
+                self.names[symbol] = symbol.form
+                continue
+            code = self._fill(symbol)
+            if isinstance(symbol, Guard):
+                text.append(f"        if not ({code}): return {len(text) + 1}")
+            elif self._inlines(symbol):
+                self.names[symbol] = code if _is_atom(symbol.form) else f"({code})"
+                continue
+            else:
+                text.append(f"        {self._name(symbol)} = {code}")
+            self.lines[len(text)] = symbol
+        if len(text) == start:
+            text.pop()
+        else:
+            text.append("    except (LookupError, AttributeError, ArithmeticError, ValueError,")
+            text.append("            TypeError, RuntimeError) as error:")
+            text.append("        return error.__traceback__.tb_lineno")
+
+    def _inlines(self, symbol: Symbol) -> bool:
+        if self.uses[symbol] != 1 or symbol in self.named:
+            return False
+        below = (self.depths.get(arg, 0) for arg in symbol.args if isinstance(arg, Symbol))
+        depth = 1 + max(below, default=0)
+        if depth > _DEEPEST_INLINING:
+            return False
+        self.depths[symbol] = depth
+        return True
+
+    def _graph(self, inputs: list[Symbol], outputs: list[Symbol]) -> None:
+        generators = self.recording.graph.generators
+        targets = "".join(f"{self._name(output)}, " for output in outputs)
+        call = f"graph({', '.join(self.names[symbol] for symbol in inputs)})"
+        saved = "()"
+        if generators:
+            self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
+            saved = "saved"
+        self.text += [
+            "    try:",
+            f"        {targets}= {call}" if outputs else f"        {call}",
+            "    except BaseException as error:",
+            f"        return graph_failed(error, {saved})",
+        ]
+
+    def _name(self, symbol: Symbol) -> str:
+        name = self.names[symbol] = f"{' vtn'[symbol.stage]}{len(self.names)}"
+        return name
+
+    def _fill(self, symbol: Symbol) -> str:
+        return symbol.form.format(*map(self._render, symbol.args))
+
+    def _render(self, tree: Tree) -> str:
+        if isinstance(tree, Symbol):
+            return self._constant(tree.value) if isinstance(tree, Constant) else self.names[tree]
+        return _display(tree, self._render) or self._constant(tree)
+
+    def _constant(self, value: Any) -> str:
+        text = _literal(value)
+        if text is not None:
+            return text
+        name = self.constant_names.get(id(value))
+        if name is None:
+            name = self.constant_names[id(value)] = f"{_label(value)}_{len(self.constants)}k"
+            self.constants[name] = value
+        return name
+
+
+def describe(tree: Tree, depth: int = 0) -> str:
+    """Write a guard or source out in the user's terms, such as `self.layers[0].weight`."""
+    if isinstance(tree, Parameter):
+        return tree.name
+    if isinstance(tree, Constant):
+        return _literal(tree.value) or _label(tree.value)
+    if not isinstance(tree, Symbol):
+        return _display(tree, describe) or repr(tree)
+    if depth > 40:
+        return "..."
+    text = tree.form.format(*(describe(arg, depth + 1) for arg in tree.args))
+    text = re.sub(r"\.(?:__dict__|_modules|_parameters|_buffers)\['(\w+)'\]", r".\1", text)
+    return text
+
+
+def _display(tree: Tree, render: Any) -> str | None:
+    kind = type(tree)
+    if kind is tuple:
+        return f"({render(tree[0])},)" if len(tree) == 1 else f"({', '.join(map(render, tree))})"
+    if kind is list:
+        return f"[{', '.join(map(render, tree))}]"
+    if kind is slice:
+        return f"slice({render(tree.start)}, {render(tree.stop)}, {render(tree.step)})"
+    if kind is dict:
+        return f"{{{', '.join(f'{render(k)}: {render(v)}' for k, v in tree.items())}}}"
+    return None
+
+
+def _literal(value: Any) -> str | None:
+    kind = type(value)
+    if value is None or kind is bool or (kind is str and len(value) < 80):
+        return ascii(value)
+    if (kind is int and abs(value) < 1 << 64) or (kind is float and math.isfinite(value)):
+        return f"({value!r})" if math.copysign(1, value) < 0 else repr(value)
+    return None
+
+
+def _label(value: Any) -> str:
+    """A readable identifier for a constant, found without running the user's code."""
+    kind = type(value)
+    name: Any = None
+    if issubclass(kind, type):
+        name = type.__dict__["__name__"].__get__(value)
+    elif kind is dict:
+        name = value.get("__name__", "namespace")
+    elif kind.__module__ == "builtins":
+        name = getattr(value, "co_name", None) or getattr(value, "__name__", None)
+    name = name if type(name) is str else type.__dict__["__name__"].__get__(kind)
+    return re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)[:40]
+
+
+def _is_atom(form: str) -> bool:
+    return " " not in form.replace(", ", "")

@@ -1,0 +1,97 @@
+"""The tensor operations of a segment, and the `torch.fx` graph made from them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sot.ir.checks import check
+from sot.trace.signals import Break
+from sot.trace.symbols import GRAPH, Constant, Node, Symbol, Tree, symbols_in
+
+# How much of a tensor's layout the guards fix.
+FIXED, BY_SIZES, BY_DATA = range(3)
+
+
+@dataclass(slots=True)
+class TensorFacts:
+    layout: int = FIXED
+    outer: bool = False
+    """Whether it may share storage with a tensor that existed before the segment."""
+    guarded: bool = True
+    free: tuple[bool, ...] | None = None
+    """For a source, which sizes are symbolic."""
+    sizes: Any = None
+    """The Vars of the sizes, once read."""
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        """What must run. A node that only computes a number runs if something needs it."""
+        self.size = 0
+        """The number of tensor operations."""
+        self.dynamic = False
+        self.wrote_outer = False
+        """Whether running the segment again from its start would repeat a write."""
+        self.generators: list[Tree] = []
+        """The random generators that the graph draws from."""
+        self.modes: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        """Calls that put the modes back as they were at the start."""
+
+    @staticmethod
+    def source_facts() -> TensorFacts:
+        return TensorFacts(outer=True, guarded=False)
+
+    def ensure_checkable(self, symbol: Symbol | None = None) -> None:
+        if isinstance(symbol, Node) and symbol.on_data:
+            raise Break("data-dependent-size", "this needs a size that depends on tensor values")
+        if self.wrote_outer:
+            raise Break("size-after-write", "this needs a changing size after an in-place write")
+
+    def check(self, symbol: Symbol, expected: Any) -> None:
+        self.nodes.append(Node(check, (symbol, expected)))
+
+
+def build_graph(
+    nodes: Iterable[Node], inputs: list[Symbol], outputs: list[Symbol], dynamic: bool
+) -> torch.fx.GraphModule:
+    graph = torch.fx.Graph()
+    made: dict[Symbol, torch.fx.Node] = {}
+    for index, symbol in enumerate(inputs):
+        made[symbol] = graph.placeholder(f"input_{index}")
+        made[symbol].meta["static"] = _is_attribute(symbol)
+
+    def convert(tree: Tree) -> Any:
+        if isinstance(tree, Symbol):
+            return tree.value if isinstance(tree, Constant) else made[tree]
+        if type(tree) in (tuple, list):
+            return type(tree)(map(convert, tree))
+        if type(tree) is slice:
+            return slice(convert(tree.start), convert(tree.stop), convert(tree.step))
+        return tree
+
+    for node in nodes:
+        kind = "call_method" if isinstance(node.target, str) else "call_function"
+        kwargs = {name: convert(value) for name, value in node.kwargs.items()}
+        made[node] = graph.create_node(kind, node.target, convert(node.args), kwargs)
+        made[node].meta.update(place=node.place, stack=node.stack)
+    graph.output(tuple(made[symbol] for symbol in outputs))
+    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+    module.meta["dynamic"] = dynamic
+    return module
+
+
+def graph_inputs(nodes: Iterable[Node]) -> list[Symbol]:
+    used = (symbol for node in nodes for symbol in symbols_in((node.args, node.kwargs)))
+    return list({symbol: None for symbol in used if symbol.stage != GRAPH})
+
+
+def _is_attribute(symbol: Symbol) -> bool:
+    """Whether a source is reached through some object's attributes, as weights are."""
+    while symbol.stage and symbol.args and isinstance(symbol.args[0], Symbol):
+        if symbol.form == "{0}.__dict__":
+            return True
+        symbol = symbol.args[0]
+    return False

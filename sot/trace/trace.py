@@ -1,0 +1,325 @@
+"""The record of one segment: its sources and guards, its graph and its journal."""
+
+import math
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from sot.trace.graph import Graph
+from sot.trace.history import History
+from sot.trace.signals import Break, Raised
+from sot.trace.symbols import (
+    CONST,
+    GRAPH,
+    JOURNAL,
+    START,
+    Constant,
+    Guard,
+    Symbol,
+    Tree,
+    call_form,
+)
+from sot.trace.values import (
+    IMMUTABLES,
+    SCALARS,
+    TENSORS,
+    Var,
+    blank_contents,
+    class_dictoffset,
+    class_mro,
+    is_global,
+    is_permanent,
+    literal,
+)
+
+_MAY_VARY = frozenset({int, float, str})
+
+
+class Trace:
+    def __init__(self, history: History, dynamic: bool, site: Callable[[], Hashable]) -> None:
+        self.history = history
+        self.dynamic = dynamic
+        self.site = site
+        """Gives the instruction that is running."""
+        self.checks: list[Symbol] = []
+        """The guards, and the reads whose success is a guard."""
+        self.graph = Graph()
+        self.effects: list[Symbol] = []
+        """The journal entries that write outer objects."""
+        self.objects: dict[int, Var] = {}
+        """Each outer object in use, by id."""
+        self.written: dict[int, Var] = {}
+        self.keyed: defaultdict[type, dict[int, Symbol]] = defaultdict(dict)
+        """Outer objects whose identities served as keys."""
+        self.holders: weakref.WeakValueDictionary[int, Var] = weakref.WeakValueDictionary()
+        """The objects in which a virtual value was stored."""
+        self.doubts = 0
+        """How many branches depended on a symbolic value."""
+        self.lookups: dict[tuple[int, str], Var | None] = {}
+        self.memo: dict[Hashable, Any] = {}
+        self._tensors: dict[int, weakref.ref[Var]] = {}
+        self._pins: Counter[Hashable] = Counter()
+
+    # Sources and guards
+
+    def constant(self, value: Any) -> Var:
+        """The Var of an object that the segment holds on to."""
+        kind = type(value)
+        if kind in IMMUTABLES:
+            return Var(value, Constant(value), True, True)
+        var = self.objects.get(id(value))
+        if var is None:
+            var = self.objects[id(value)] = literal(value)
+            var.slots, var.contents = {}, blank_contents(kind)
+        elif not var.known:
+            self.fix(var)
+        return var
+
+    def load(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
+        """A source: outer state, read from `owner`. Nothing is known about it yet."""
+        mark = key if type(key) in (str, int) else None
+        path = hash((form, owner.path, mark))
+        return Var(value, Symbol(START, form, (owner, key), path), False)
+
+    def require(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
+        """A source that may be missing, in which case the segment misses."""
+        var = self.load(value, form, owner, key)
+        self.checks.append(var.symbol)
+        return var
+
+    def guard(self, form: str, *args: Tree) -> None:
+        self.checks.append(Guard(START, form, args))
+
+    def guard_that(self, holds: bool, form: str, *args: Tree) -> bool:
+        """Guard that a condition stays as it is now."""
+        self.guard(form if holds else f"not ({form})", *args)
+        return holds
+
+    def use(self, var: Var) -> type:
+        """Fix the type of `var`, and join it with any other source of the same object."""
+        kind = type(var.value)
+        if var.typed:
+            return kind
+        if var.symbol.stage == JOURNAL:
+            raise Break("late-value", "this value exists only once the graph has run")
+        if kind is bool:
+            self.guard("{0} is {1}", var.symbol, var.value)
+            var.typed = var.known = True
+        elif kind in SCALARS:
+            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
+            var.typed = True
+        elif kind is torch.device:
+            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
+            self.guard("{0} == {1}", var.symbol, Constant(var.value))
+            var.typed = var.known = True
+        else:
+            self._meet(var, kind)
+        return kind
+
+    def _meet(self, var: Var, kind: type) -> None:
+        value = var.value
+        if kind in TENSORS:
+            # Held weakly, so that a tensor which crossed a break dies when it would in eager.
+            reference = self._tensors.get(id(value))
+            twin = None if reference is None else reference()
+            if twin is None:
+                self._tensors[id(value)] = weakref.ref(var)
+        else:
+            twin = self.objects.get(id(value))
+        if twin is not None:
+            self.guard("{0} is {1}", var.symbol, twin.symbol)
+            var.become(twin)
+        elif is_permanent(value):
+            self.guard("{0} is {1}", var.symbol, Constant(value))
+            var.become(self.constant(value))
+        else:
+            var.typed, var.slots, var.contents = True, {}, blank_contents(kind)
+            if kind in TENSORS:
+                var.contents = self.graph.source_facts()
+            else:
+                self.objects[id(value)] = var
+            self._guard_type(var, kind)
+
+    def adopt_dict(self, var: Var) -> None:
+        """Use an instance dict. CPython reads it as a plain dict, so its type needs no guard."""
+        if type(var.value) is not dict or id(var.value) in self.objects:
+            self.use(var)
+        else:
+            var.typed, var.slots, var.contents = True, {}, blank_contents(dict)
+            self.objects[id(var.value)] = var
+
+    def _guard_type(self, var: Var, kind: type) -> None:
+        known = self.objects.get(id(kind))
+        if (known is not None and known.known) or is_global(kind):
+            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
+        else:
+            var.cls = self.load(kind, "type({0})", var.symbol)
+            self.use(var.cls)
+        if issubclass(kind, type):
+            self._guard_bases(var)
+
+    def _guard_bases(self, cls: Var) -> None:
+        """Describe a local class by its structure, so that the segment does not keep it alive."""
+        bases = class_mro(cls.value)
+        mro = self.load(bases, "{1}({0})", cls.symbol, Constant(class_mro)).symbol
+        self.guard("len({0}) == {1}", mro, len(bases))
+        offset = class_dictoffset(cls.value)
+        self.guard("{1}({0}) == {2}", cls.symbol, Constant(class_dictoffset), offset)
+        found = [self.load(base, "{0}[{1}]", mro, index) for index, base in enumerate(bases)]
+        for base in found:
+            self.use(base)
+        self.memo["mro", id(cls.value)] = found
+
+    def type_of(self, var: Var) -> Var:
+        kind = type(var.value) if var.typed else self.use(var)
+        return var.cls or self.constant(kind)
+
+    def fix(self, var: Var) -> None:
+        """Guard that an outer object stays this very one."""
+        if var.known:
+            return
+        value = var.value
+        self.guard("{0} is {1}", var.symbol, Constant(value))
+        twin = self.objects.get(id(value))
+        if twin is not None and twin is not var:
+            var.become(self.constant(value))
+        else:
+            if not var.typed:
+                var.slots, var.contents = {}, blank_contents(type(value))
+            var.symbol, var.typed, var.known = Constant(value), True, True
+            self.objects[id(value)] = var
+
+    # Scalars
+
+    def settle(self, var: Var) -> bool:
+        """Pin a scalar unless it has been seen to change. Say whether it is now known."""
+        if var.known:
+            return True
+        kind = self.use(var)
+        if var.known or var.symbolic:
+            return var.known
+        if kind not in SCALARS:
+            raise Break("unknown-value", f"a {kind.__name__} is used as a plain value")
+        if kind in _MAY_VARY and self.history.varies(var.symbol.path, var.value):
+            var.symbolic = True
+            return False
+        self._expect(var)
+        return True
+
+    def pin(self, var: Var) -> Any:
+        """Return the value of a scalar, and make the segment depend on it."""
+        if var.known or self.settle(var):
+            return var.value
+        if var.symbol.stage == JOURNAL:
+            raise Break("late-value", "this value exists only once the graph has run")
+        if var.symbol.stage == GRAPH:
+            self.graph.ensure_checkable(var.symbol)
+        if type(var.value) is bool:
+            self.doubts += 1
+        else:
+            self.ensure_steady(var.value)
+        self._expect(var)
+        return var.value
+
+    def ensure_steady(self, value: Any) -> None:
+        """Break, rather than trace again, if this instruction needs a new value every time."""
+        site = self.site()
+        self._pins[site] += 1
+        if not self.history.may_pin((site, self._pins[site]), value):
+            raise Break("changing-value", "this needs the exact value of something that changes")
+
+    def _expect(self, var: Var) -> None:
+        value, symbol = var.value, var.symbol
+        if symbol.stage == GRAPH:
+            self.graph.check(symbol, value)
+        elif type(value) is bool:
+            self.guard_that(value, "{0}", symbol)
+        elif type(value) is complex or (type(value) is float and (not value or math.isnan(value))):
+            self.guard("repr({0}) == {1}", symbol, repr(value))
+        else:
+            self.guard("{0} == {1}", symbol, value)
+        if symbol.stage == GRAPH:
+            var.symbol = Constant(value)
+        var.known, var.symbolic = True, False
+
+    # The journal
+
+    def allocate(self, value: Any, form: str, *args: Tree) -> Var:
+        """A new object, which the journal makes again if it outlives the segment."""
+        var = Var(value, Symbol(JOURNAL, form, args))
+        var.slots = {}
+        return var
+
+    def create(self, function: Callable[..., Any], *args: Var) -> Var:
+        """Allocate by a call that has no other effect."""
+        value = function(*[arg.value for arg in args])
+        form = call_form(len(args))
+        return self.allocate(value, form, Constant(function), *[arg.symbol for arg in args])
+
+    def late(self, value: Any, form: str, owner: Var, *args: Tree) -> Var:
+        """A value that only the journal can read. It may be passed on, but using it is a break."""
+        var = Var(value, Symbol(JOURNAL, form, (owner.symbol, *args)), False)
+        var.slots = {"owner": owner}
+        return var
+
+    def write(self, target: Var, form: str, *args: Tree) -> Symbol:
+        """Journal a write to `target`, which is field 0 of `form`."""
+        symbol = target.symbol
+        entry = Symbol(JOURNAL, form, (symbol, *args))
+        if symbol.stage != JOURNAL:
+            self.effects.append(entry)
+            self.written[id(target.value)] = target
+        elif symbol.writes is None:
+            symbol.writes = [entry]
+        else:
+            symbol.writes.append(entry)
+        return entry
+
+    def mutate(self, function: Callable[..., Any], target: Var, *args: Var) -> Any:
+        """Call a C function that writes to `target` and cannot fail, and journal the call."""
+        result = function(target.value, *[arg.value for arg in args])
+        fields = "".join(f", {{{index}}}" for index in range(2, len(args) + 2))
+        self.write(target, f"{{1}}({{0}}{fields})", Constant(function), *[a.symbol for a in args])
+        return result
+
+    def hold(self, holder: Var, var: Var) -> None:
+        if var.virtual:
+            self.holders[id(holder)] = holder
+
+    def failure(self, function: Callable[..., Any], *args: Var) -> Raised:
+        """The error of a C call that, given the guards so far, raises and does nothing else."""
+        if any(arg.virtual for arg in args):
+            raise Break("error", "this raises an error about a traced iterator")
+        error = self.create(caught, literal(function), *args)
+        if error.value is None:
+            raise Break("error", "this operation was expected to raise")
+        return Raised(error)
+
+    def forget(self) -> None:
+        """Let go of every witness."""
+        self.objects.clear()
+        self.written.clear()
+        self.lookups.clear()
+        self.memo.clear()
+
+
+def caught(function: Callable[..., Any], *args: Any) -> Exception | None:
+    try:
+        function(*args)
+    except Exception as error:
+        return error.with_traceback(None)
+    return None
+
+
+def tree_of(var: Var) -> Tree:
+    """What stands for a settled value among a symbol's arguments."""
+    if var.known and (var.symbol.stage != CONST or type(var.value) in SCALARS):
+        return var.value
+    return var.symbol
+
+
+def values_of(args: Sequence[Var]) -> list[Any]:
+    return [arg.value for arg in args]
