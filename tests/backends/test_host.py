@@ -63,6 +63,13 @@ def test_a_constant_tensor_is_fresh_on_each_call(either):
     assert compare(either, count, lambda _: (torch.randn(2),)) == 4
 
 
+def test_a_kernel_that_overwrites_its_list_of_indices(either):
+    def pick(x, i):
+        return call(torch._unsafe_masked_index, x, i < 4, [i], 0.0)
+
+    assert compare(either, pick, lambda _: (torch.randn(4), torch.randint(8, (16,)))) == 4
+
+
 FAILING = {
     "embedding": (lambda x, i: F.embedding(i, x.sin()), 9),
     "gather": (lambda x, i: x.sin()[0].gather(0, i), 9),

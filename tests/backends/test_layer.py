@@ -64,13 +64,13 @@ def test_ints_that_never_recur_are_recorded_once(auto, recordings):
     assert len(recordings) == 1
 
 
-def test_many_shapes_are_recorded_at_a_pace_that_calls_pay_for(auto, recordings):
+def test_many_shapes_must_each_recur_more_often(auto, recordings):
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
     inputs = [torch.ones(length) for length in range(1, 21)]
     for x in inputs * 2:
         run(x)
     assert len(recordings) == 4
-    for x in inputs * 30:
+    for x in inputs * 2:
         run(x)
     assert len(recordings) == 20
 
@@ -185,6 +185,11 @@ def test_a_refusal_names_the_line(host, code):
     assert compare(host, function, lambda _: (torch.randn(8),)) >= 3
     record = next(record for record in report.counters.records if record.code == code)
     assert record.place.file == "model.py" and record.place.line > 1
+
+
+def test_only_the_node_at_fault_is_reported(host):
+    compare(host, lambda x: x[torch.where(x > 0)[1]], lambda _: (torch.randn(4, 4),))
+    assert codes() == {"dynamic-shape"}
 
 
 def test_a_kernel_that_uses_conjugate_views_inside(host):

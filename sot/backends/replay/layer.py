@@ -23,9 +23,8 @@ _MOST_SIGHTINGS = 2048
 _NEVER = -(1 << 62)
 _FEWEST_NODES = 3
 """Below this, looking up a key costs what a replay saves."""
-_CALLS_PER_RECORDING = 32
-"""Recording a small model costs some twenty eager calls, so an unforced region paces itself."""
-_RECORDINGS_IN_A_BURST = 4
+_FEW_KEYS, _PATIENCE_WITH_MANY = 4, 4
+"""Recording costs ten or twenty eager calls, and among many keys some come twice by chance."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,6 @@ class Region:
         self._sightings: dict[int, list[int]] = {}
         """By the hash of a key without a replay: how often it came, and since when."""
         self._patience = 1 if backend.forced else 2
-        self._calls = 0
-        self._earliest = _NEVER
-        """The count of calls at which the next recording is affordable."""
         self._last_nbytes = 0
         self._watched: list[weakref.ref[Any]] = []
         self._lock = threading.Lock()
@@ -83,7 +79,6 @@ class Region:
         describe = self._describe or self._find_describe(inputs)
         if describe is None:
             return self._eager(*inputs)
-        self._calls += 1
         key = describe(inputs, self._pinned)
         entry = self._table.get(key)
         if entry is None and (entry := self._take_early(key, inputs)) is None:
@@ -134,7 +129,7 @@ class Region:
         seen = self._sightings.setdefault(hash(key), [0, next(clock)])
         seen[0] += 1
         due = self._is_due(seen[0])
-        if due and self._calls >= self._earliest and self._lock.acquire(blocking=False):
+        if due and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):
                     return self._record(key, inputs, driver)
@@ -176,9 +171,6 @@ class Region:
             node for node, value, pin in described if type(value) in (int, float) and not pin
         }
         recorder = Recorder(self._subgraph, inputs, varying, driver)
-        if not self._backend.forced:
-            saved_up = self._calls - (_RECORDINGS_IN_A_BURST - 1) * _CALLS_PER_RECORDING
-            self._earliest = max(self._earliest, saved_up) + _CALLS_PER_RECORDING
         outputs = driver.warm_up(recorder.run)
         self._patience = max(self._patience, 2)
         if recorder.refusals:
@@ -229,6 +221,8 @@ class Region:
             replay, harness(self._subgraph, recorder), next(clock), plan, static
         )
         self._sightings.pop(hash(key), None)
+        if len(self._table) >= _FEW_KEYS and not self._backend.forced:
+            self._patience = max(self._patience, _PATIENCE_WITH_MANY)
         self._last_nbytes = replay.nbytes
         self._watch([t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)])
         budget.enforce()

@@ -106,7 +106,7 @@ class Recorder:
         if refusal:
             self.refusals[node] = refusal
             for tensor in made:
-                self._tape.adopt(tensor)
+                self._tape.tolerate(tensor)
         elif kernels:
             self.busy.add(node)
         if not made:

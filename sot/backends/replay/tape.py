@@ -70,6 +70,13 @@ class Tape(private_torch.Interceptor):
         self._storages[tensor.untyped_storage()] = (root.buffer, 0)
         return root
 
+    def tolerate(self, tensor: torch.Tensor) -> None:
+        """Know the result of a refused node, so that later nodes are judged on their own."""
+        if root := self.adopt(tensor):
+            self.plan.buffers[root.buffer].length = (
+                tensor.untyped_storage().nbytes() // tensor.itemsize
+            )
+
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         if self.refusal is not None:

@@ -75,6 +75,7 @@ struct Step {
   std::vector<c10::IValue> arguments;
   std::vector<View> adopted;
   std::vector<int64_t> allocated, freed;
+  std::vector<size_t> index_lists;  // a kernel gets these by reference, and some overwrite them
 };
 
 struct Slot {

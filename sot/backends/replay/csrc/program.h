@@ -87,6 +87,9 @@ class Program {
     Step result{op, {}, {}, integers(field(step, "allocated")), integers(field(step, "freed"))};
     for (const auto& argument : op.schema().arguments()) {
       PyObject* value = PyDict_GetItemString(given, argument.name().c_str());
+      if (*argument.type() == *c10::ListType::ofOptionalTensors()) {
+        result.index_lists.push_back(result.arguments.size());
+      }
       if (!value) {
         TORCH_CHECK_TYPE(argument.default_value(), "no value for ", argument.name());
         result.arguments.push_back(*argument.default_value());
@@ -205,6 +208,7 @@ class Program {
   void call(const Step& step) {
     for (int64_t index : step.allocated) buffers_[index].own(allocate(buffers_[index].window.nbytes()));
     stack_.assign(step.arguments.begin(), step.arguments.end());
+    for (size_t at : step.index_lists) stack_[at] = stack_[at].toList().copy();
     step.op.callBoxed(stack_);
     size_t position = 0;
     if (!step.adopted.empty()) {
