@@ -2,6 +2,7 @@
 
 # Importing these fills the table of native callables.
 from sot.executor import (  # noqa: F401
+    autograd_calls,
     builtin_calls,
     container_methods,
     library_calls,

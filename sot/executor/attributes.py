@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import threading
 import types
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from sot.executor import mappings, native_fields, polyfills
 from sot.executor.fields import (
     bind,
     field,
+    give_dict,
     instance_dict,
     lookup,
     lookup_in,
@@ -222,15 +224,42 @@ def _find_on_super(ex: Executor, proxy: Var, name: str) -> Found:
     return find_on_object(ex, proxy, name)
 
 
+def _find_on_alias(ex: Executor, alias: Var, name: str) -> Found:
+    """An attribute of `int | str` or `list[int]`, which never change."""
+    ex.trace.fix(alias)
+    found = getattr(alias.value, name, DONE)
+    return None if found is DONE else ex.trace.constant(found)
+
+
+def _find_on_local(ex: Executor, local: Var, name: str) -> Found:
+    _load_thread_dict(ex.trace, local)
+    return find_on_object(ex, local, name)
+
+
+def _load_thread_dict(trace: Trace, local: Var) -> None:
+    assert local.slots is not None
+    init = special(trace, local, "__init__")
+    if init is not None and type(init.value) is types.FunctionType:
+        raise unsupported("a thread-local object with an __init__")
+    if "__dict__" not in local.slots:
+        getter = threading.local.__getattribute__
+        own = trace.load(getter(local.value, "__dict__"), "{1}({0}, '__dict__')", local.symbol, getter)
+        trace.adopt_dict(own)
+        local.slots["__dict__"] = own
+
+
 FINDERS: dict[int, Any] = {id(m): find_on_object for m in methods(_GENERIC, "__getattribute__")}
 FINDERS |= {
     id(vars(type)["__getattribute__"]): _find_on_class,
     id(vars(types.ModuleType)["__getattribute__"]): _find_on_module,
     id(vars(types.MethodType)["__getattribute__"]): _find_on_method,
+    id(vars(types.UnionType)["__getattribute__"]): _find_on_alias,
+    id(vars(types.GenericAlias)["__getattribute__"]): _find_on_alias,
+    id(vars(threading.local)["__getattribute__"]): _find_on_local,
     id(vars(super)["__getattribute__"]): _find_on_super,
 }
 GETTERS = methods((*_GENERIC, type, types.ModuleType, types.MethodType, super), "__getattribute__")
-SETTERS = methods((*_GENERIC, type, types.ModuleType), "__setattr__ __delattr__")
+SETTERS = methods((*_GENERIC, type, types.ModuleType, threading.local), "__setattr__ __delattr__")
 
 
 def load_special(ex: Executor, owner: Var, name: str) -> Result:
@@ -246,6 +275,8 @@ def load_special(ex: Executor, owner: Var, name: str) -> Result:
 def assign(ex: Executor, owner: Var, name: str, value: Var | None) -> Result:
     """What `object.__setattr__` and `type.__setattr__` do. A value of None deletes."""
     trace = ex.trace
+    if issubclass(type(owner.value), threading.local):
+        _load_thread_dict(trace, owner)
     attribute = special(trace, owner, name)
     if attribute is not None and type(attribute.value) not in IMMUTABLES:
         if _setter(trace, attribute) is not None:
@@ -254,7 +285,7 @@ def assign(ex: Executor, owner: Var, name: str, value: Var | None) -> Result:
     if is_class and (name.startswith("__") or owner.value.__flags__ & 1 << 8):
         raise unsupported("changing a special attribute of a class")
     if owner.symbol.stage == GRAPH:
-        raise unsupported("setting an attribute of a new tensor")
+        give_dict(trace, owner)
     namespace = namespace_of(trace, owner) if is_class else instance_dict(trace, owner)
     if namespace is None or value is None and mappings.find_name(trace, namespace, name) is None:
         raise Break("error", f"there is no attribute {name} to change")

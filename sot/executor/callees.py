@@ -9,7 +9,7 @@ from sot.executor.frames import is_tracer_file
 from sot.instructions import is_decoded
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-_POLYFILLS = {"sot.executor.polyfills", "sot.executor.adapters", "sot.instructions.semantics"}
+_POLYFILLS = {"sot.executor.autograd_polyfills", "sot.executor.polyfills", "sot.executor.adapters", "sot.instructions.semantics"}
 
 # These do input and output, inspect frames or depend on chance, so tracing them only adds breaks.
 _ignored = set(
@@ -23,6 +23,7 @@ _ignored = set(
     torch.serialization torch.testing torch.utils.data torch.utils.checkpoint
     torch.autograd.functional torch.autograd.gradcheck torch.autograd.forward_ad""".split()
 )
+_TRACED_ANYWAY = {"torch._dynamo.decorators"}
 _marked: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 _marked_code: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -62,7 +63,7 @@ def why_not_traced(function: FunctionType) -> str | None:
     module = scope.get("__name__")
     if is_tracer_file(code.co_filename) and module not in _POLYFILLS:
         return f"{code.co_name} belongs to the tracer"
-    while type(module) is str and module:
+    while type(module) is str and module and module not in _TRACED_ANYWAY:
         if module in _ignored:
             return f"functions of {module} are not traced"
         module = module.rpartition(".")[0]

@@ -13,7 +13,7 @@ from sot.executor.fields import CELL_CONTENTS, bind, set_member
 from sot.executor.frames import ITERATORS, Adapter, Frame, Walk
 from sot.executor.virtuals import real_iterator
 from sot.trace.graph import TensorFacts
-from sot.trace.symbols import JOURNAL, Constant
+from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
 from sot.trace.values import Entries, Items, Var, literal
 
@@ -35,7 +35,7 @@ def reach(trace: Trace, roots: Iterable[Var]) -> Group:
     pending = list(roots)
     while pending:
         var = pending.pop()
-        if id(var) not in found and (var.symbol.stage == JOURNAL or id(var.value) in trace.written):
+        if id(var) not in found and (var.symbol.stage >= GRAPH or id(var.value) in trace.written):
             found[id(var)] = var
             pending += children(var)
     return found

@@ -95,11 +95,11 @@ def handled_in(frames: list[Frame]) -> Var | None:
     return next((frame.handled for frame in reversed(frames) if frame.handled is not None), None)
 
 
-def throw(ex: Executor, error: Var) -> None:
+def throw(ex: Executor, error: Var, chains: bool) -> None:
     """Raise an exception for the first time, at the top frame's instruction."""
     ex.trace.use(error)
-    context = handled_in(ex.frames) or NONE
-    ex.trace.mutate(set_context, error, context)
+    if chains:
+        ex.trace.mutate(set_context, error, handled_in(ex.frames) or NONE)
     unwind(ex, error, True)
 
 

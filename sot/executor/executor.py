@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from sot.executor import calls, exceptions, exits
+from sot.executor import calls, exceptions, exits, polyfills, virtuals
 from sot.executor.binding import make_frame
 from sot.executor.exits import Arrival, Translation
-from sot.executor.frames import Frame, is_tracer_file
+from sot.executor.frames import Frame, Mode, is_tracer_file
 from sot.executor.opcodes import STEPS
 from sot.executor.shapes import Shape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
@@ -36,6 +36,9 @@ _TORCH = str(Path(torch.__file__).parent) + "/"
 
 class OpcodeExecutor:
     """Traces one segment. With `is_native`, it only hands the top frame to CPython."""
+
+    is_whole = False
+    """Whether every call is one graph, to which MIN_GRAPH_SIZE does not apply."""
 
     def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
         self.trace = Trace(history, settings.allow_dynamic_shape, self._site)
@@ -122,7 +125,7 @@ class OpcodeExecutor:
             try:
                 _STEPS[instruction.op](self, frame, instruction.arg)
             except Raised as raised:
-                error = raised.error
+                error, chains = raised.error, raised.chains
             except Stop as stop:
                 raise self._rewound(stop) from None
             except Exception as problem:
@@ -130,7 +133,7 @@ class OpcodeExecutor:
             del frame
             # This is outside the handler, because it looks at the exception being handled.
             if error is not None:
-                exceptions.throw(self, error)
+                exceptions.throw(self, error, chains)
 
     def _rewound(self, stop: Stop) -> Stop:
         """Unless the runtime runs the instruction's operation, the instruction must run again."""
@@ -151,7 +154,7 @@ class OpcodeExecutor:
         frame = self.frames[-1]
         upcoming = frame.instructions[frame.pc]
         if self.abandoned:
-            raise Split("generator-closed", "a dropped generator has clean-up code to run")
+            return self._finalize()
         if isinstance(self._pending, Split):
             raise self._pending
         if not upcoming.resumable or upcoming.op is Op.RETURN_VALUE:
@@ -162,6 +165,14 @@ class OpcodeExecutor:
             raise self._pending
         if self._steps > self._progressed + 2 * BUDGET:
             raise Abandon("budget", "this runs too much Python between tensor operations")
+
+    def _finalize(self) -> None:
+        """Close a dropped generator, as CPython would at this moment."""
+        if self.is_native or any(frame.delegates for frame in self.abandoned):
+            raise Split("generator-closed", "a dropped generator has clean-up code to run")
+        while self.abandoned:
+            self.run(polyfills.finalize, virtuals.revive(self.abandoned.pop()))
+            self.frames[-1].mode = Mode.DISCARD
 
     def turn(self, frame: Frame) -> None:
         """Note a jump back to the head of a loop."""

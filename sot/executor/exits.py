@@ -8,7 +8,7 @@ from sot import instructions
 from sot.executor import exceptions, virtuals
 from sot.executor.escape import Realizer, divide, reach, vars_of
 from sot.executor.exceptions import Stub
-from sot.executor.frames import Frame, Generator, Mode
+from sot.executor.frames import Frame, Mode
 from sot.executor.shapes import Packer, Shape
 from sot.executor.table import NO_KEYWORDS, Executor
 from sot.report import Place
@@ -47,6 +47,8 @@ class Exit:
     catches: bool
     """Whether an exception would run any more of the frames' code."""
     abandons: bool
+    discards: bool
+    """Whether no frame waits for the operation's result."""
     changing: list[Any]
     """The paths in the next segment's state that are expected to change."""
     targets: list[Any] = field(default_factory=lambda: [None] * len(Arrival))
@@ -83,7 +85,7 @@ def finish(ex: Executor, end: Stop | Finished) -> Translation:
         result, outcome = (None, end.result.symbol), (None, end.result.value)
     else:
         packer = Packer(trace, carried)
-        exit = _describe_exit(ex, end, packer)
+        exit = _describe_exit(ex, end, handed_over, packer)
         result, outcome = _both(exit, _operation(ex, end, handed_over), packer.state, end)
     guard_distinct(trace)
     recording = Recording(ex.arity, trace.checks, trace.graph, trace.effects, result)
@@ -115,11 +117,7 @@ def _generators_to_close(ex: Executor, leaving: list[Var]) -> list[Var]:
         reachable = reach(ex.trace, [*vars_of(ex.frames), *leaving, *ex.trace.written.values()])
         waiting = [var for var in waiting if id(var) not in reachable]
     while ex.abandoned:
-        frame = ex.abandoned.pop(0)
-        code = frame.program.code
-        state = Generator(frame, [], (code.co_name, code.co_qualname))
-        state.state = "suspended"
-        waiting.append(virtuals.make_generator(state))
+        waiting.append(virtuals.revive(ex.abandoned.pop(0)))
     return waiting
 
 
@@ -135,7 +133,7 @@ def _operation(ex: Executor, end: Stop | Finished, frame: Frame | None) -> Opera
     return Operation(rest, [], NO_KEYWORDS)
 
 
-def _describe_exit(ex: Executor, end: Stop | Finished, packer: Packer) -> Exit:
+def _describe_exit(ex: Executor, end: Stop | Finished, handed_over: Frame | None, packer: Packer) -> Exit:
     frames, shape = ex.frames, packer.shape(ex.frames)
     code = "" if isinstance(end, Finished) else end.code
     handled = [frame.handled for frame in shape.frames if frame.handled is not None]
@@ -157,6 +155,7 @@ def _describe_exit(ex: Executor, end: Stop | Finished, packer: Packer) -> Exit:
         handled[-1] if handled and code not in _UNOBSERVED else None,
         catches,
         isinstance(end, Abandon),
+        handed_over is not None and handed_over.mode is Mode.DISCARD,
         changing,
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from sot.executor.mappings import find_name
 from sot.executor.table import kind_of, unsupported
+from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, Constant, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import (
@@ -205,6 +206,20 @@ def instance_dict(trace: Trace, owner: Var) -> Var | None:
         return None if same is None else instance_dict(trace, same)
     var = slots["__dict__"] = _load_dict(trace, owner)
     return var
+
+
+def give_dict(trace: Trace, tensor: Var) -> None:
+    """Prepare a tensor that the graph makes for holding attributes."""
+    slots = tensor.slots = tensor.slots or {}
+    if (same := slots.get("same")) is not None:
+        if tensor.contents.layout != FIXED:
+            raise unsupported("setting an attribute of a tensor that may be a copy")
+        if same.symbol.stage == GRAPH:
+            give_dict(trace, same)
+    elif "__dict__" not in slots:
+        own = slots["__dict__"] = trace.allocate(vars(tensor.value), "{0}.__dict__", tensor.symbol)
+        own.contents = Entries(True)
+        tensor.symbol.writes = [own.symbol]
 
 
 def _load_dict(trace: Trace, owner: Var) -> Var | None:

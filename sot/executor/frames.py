@@ -22,6 +22,7 @@ class Mode(IntEnum):
 
     CALL = 0
     ADVANCE = 1  # a generator's next item, or DONE
+    DISCARD = 3  # nothing: the call was slipped in between two instructions
     SEND = 2  # a generator's next item, or StopIteration
 
 
@@ -69,6 +70,11 @@ class Frame:
     def current(self) -> Instruction:
         return self.instructions[max(self.pc - 1, 0)]
 
+    @property
+    def delegates(self) -> bool:
+        """Whether it waits in a `yield from`."""
+        return self.current.op is Op.YIELD_VALUE and bool(self.current.arg)
+
     def vars(self) -> list[Var]:
         handled = [] if self.handled is None else [self.handled]
         return [self.globals, *self.slots, *self.stack, *handled]
@@ -95,9 +101,8 @@ class Generator:
         """Whether closing it would run any code."""
         if self.frame is None:
             return False
-        current = self.frame.current
-        delegates = current.op is Op.YIELD_VALUE and current.arg
-        return current.handler is not None or bool(delegates and not self.frame.stack[-1].virtual)
+        is_waiting_on_other = self.frame.delegates and not self.frame.stack[-1].virtual
+        return self.frame.current.handler is not None or is_waiting_on_other
 
     def vars(self) -> list[Var]:
         return [] if self.frame is None else self.frame.vars()

@@ -9,6 +9,8 @@ from sot.trace.symbols import GRAPH, JOURNAL, START, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, SCALARS, TENSORS, TRUE, Var
 
+_LITERALS = SCALARS - {bool}
+
 
 def boolean(holds: bool) -> Var:
     return TRUE if holds else FALSE
@@ -28,6 +30,11 @@ def same(trace: Trace, left: Var, right: Var) -> bool:
     for var in (left, right):
         if var.symbol.stage == JOURNAL and not var.typed:
             raise Break("late-value", "this value exists only once the graph has run")
+    if any(var.known and type(var.value) in _LITERALS for var in (left, right)):
+        if trace.use(left) is not trace.use(right):
+            return False
+        if left.symbol.stage <= START and right.symbol.stage <= START:
+            return trace.guard_that(holds, "{2}({0}, {1})", left.symbol, right.symbol, operator.is_)
     if kind is bool and type(right.value) is bool:
         return trace.pin(left) is trace.pin(right)
     if left.symbol.stage <= START and right.symbol.stage <= START:

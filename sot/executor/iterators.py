@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sot.executor import adapters, mappings, polyfills, sequences
+from sot.executor import adapters, exceptions, mappings, polyfills, sequences
 from sot.executor.calls import call_special, is_python
 from sot.executor.escape import is_exposed
 from sot.executor.expressions import compute
@@ -28,7 +28,8 @@ from sot.executor.table import (
 )
 from sot.executor.virtuals import make_adapter, make_cursor, make_walk
 from sot.instructions import semantics
-from sot.trace.signals import Break
+from sot.instructions.versions import VERSION
+from sot.trace.signals import Break, Raised
 from sot.trace.symbols import Constant
 from sot.trace.trace import Trace
 from sot.trace.values import DONE, NONE, Var, literal
@@ -257,9 +258,7 @@ def _recheck(trace: Trace, walk: Walk) -> None:
 
 def _has_keys(mapping: Any, keys: tuple[Any, ...]) -> bool:
     base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
-    return len(keys) == dict.__len__(mapping) and all(
-        map(operator.is_, base.__iter__(mapping), keys)
-    )
+    return tuple(base.__iter__(mapping)) == keys
 
 
 def _part(trace: Trace, part: str, mapping: Var, key: Var) -> Var:
@@ -307,6 +306,26 @@ def _send(ex: Executor, generator: Var, value: Var) -> Result:
         if state.state == "created" or value.fresh:
             raise unsupported("sending this value")
     return _resume(ex, generator, value, Mode.SEND)
+
+
+@native(vars(types.GeneratorType)["throw"])
+def _throw(ex: Executor, generator: Var, error: Var, *legacy: Var) -> Result:
+    trace, state = ex.trace, generator.contents
+    if len(legacy) == 2 and legacy[0].fresh and type(legacy[0].value) is error.value:
+        # `contextlib` passes the exception's own class and traceback along.
+        is_own = legacy[1].slots is not None and legacy[1].slots.get("owner") is legacy[0]
+        error, legacy = (legacy[0], ()) if is_own and _TAKES_TRIPLE else (error, legacy)
+    waits = type(state) is Generator and state.state == "suspended" and not state.frame.delegates
+    if legacy or not waits or not issubclass(trace.use(error), BaseException):
+        raise unsupported("this throw into a generator")
+    _resume(ex, generator, NONE, Mode.SEND)
+    frame = ex.frames[-1]
+    if frame.handled is not None:
+        trace.mutate(exceptions.set_context, error, frame.handled)
+    raise Raised(error, chains=False)
+
+
+_TAKES_TRIPLE = VERSION < (3, 12)
 
 
 @native(vars(types.GeneratorType)["close"])

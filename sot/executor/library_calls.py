@@ -155,42 +155,44 @@ def _reduce(ex: Executor, function: Var, iterable: Var, initial: Var = DONE) -> 
 
 
 @native(vars(type(functools.cache(len)))["__call__"])
-def _call_cached(ex: Executor, function: Var, *args: Var) -> Var:
+def _call_cached(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Var:
     """A hit of an `lru_cache` is a read of its table. The journal makes the call, to count it."""
-    trace = ex.trace
-    for arg in args:
-        mappings.key_of(trace, arg)
-    if not all(arg.symbol.stage <= START for arg in args):
+    trace, every = ex.trace, [*args, *kwargs.values()]
+    trees = [mappings.key_of(trace, arg)[1] for arg in every]
+    if any(tree is mappings.FRESH for tree in trees):
         raise unsupported("a cached function of a new object")
-    symbols = tuple(arg.symbol for arg in args)
-    value = _peek(function.value, tuple(values_of(args)))
-    found = Var(value, Symbol(START, "{1}({0}, {2})", (function.symbol, _PEEK, symbols)), False)
-    found.symbol.path = hash((function.symbol.path, *[symbol.path for symbol in symbols]))
+    given = tuple(trees[: len(args)]), dict(zip(kwargs, trees[len(args) :], strict=True))
+    values = tuple(values_of(args)), {name: var.value for name, var in kwargs.items()}
+    path = hash((function.symbol.path, *[id(type(arg.value)) for arg in every]))
+    symbol = Symbol(START, "{1}({0}, {2}, {3})", (function.symbol, _PEEK, *given), path)
+    found = Var(_peek(function.value, *values), symbol, False)
     if same(trace, found, DONE):
         raise Break("cache-miss", "a cached function has yet to compute this result")
-    function.value(*values_of(args))
-    trace.write(function, "{0}(*{1})", symbols)
+    function.value(*values[0], **values[1])
+    trace.write(function, "{0}(*{1}, **{2})", *given)
     return found
 
 
-def _peek(function: Any, args: tuple[Any, ...]) -> Any:
+def _peek(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What a cached function holds for these arguments, or DONE."""
-    parameters = function.cache_parameters()
-    key: Any = args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+    parameters, parts = function.cache_parameters(), gc.get_referents(function)
+    key: Any = args
+    if kwargs:
+        mark = next(part for part in reversed(parts) if type(part) is object)
+        key += (mark, *itertools.chain.from_iterable(kwargs.items()))
     if parameters["typed"]:
-        key = (*args, *map(type, args))
-    parts = gc.get_referents(function)
-    table = next(
-        part for part in reversed(parts) if type(part) is dict and "__wrapped__" not in part
-    )
+        key += (*map(type, args), *map(type, kwargs.values()))
+    elif len(key) == 1 and type(key[0]) in (int, str):
+        key = key[0]
+    table = next(p for p in reversed(parts) if type(p) is dict and p is not function.__dict__)
     if key not in table:
         return DONE.value
     if parameters["maxsize"] is None:
         return table[key]
-    # A bounded cache shows the collector each entry as its key and then its result.
-    stored = next(other for other in table if other == key)
-    positions = [at for at, part in enumerate(parts) if part is stored]
-    return parts[positions[0] + 1] if len(positions) == 1 else DONE.value
+    # A bounded cache shows the collector each entry as its key, its result and its type.
+    link = type(table[key])
+    ends = (at for at, part in enumerate(parts) if part is link)
+    return next((parts[at - 1] for at in ends if parts[at - 2] == key), DONE.value)
 
 
 _PEEK = Constant(_peek)
@@ -291,6 +293,8 @@ def _context_reset(ex: Executor, variable: Var, token: Var) -> Var:
     """A reset that undoes the latest set cancels it, unless the token itself lives on."""
     trace = ex.trace
     assert variable.slots is not None
+    if trace.use(token) is contextvars.Token and not token.fresh and token.value.var is variable.value:
+        return _reset_earlier(trace, variable, token)
     if variable.slots.get("token") is not token or token.slots is None:
         raise unsupported("this reset of a context variable")
     variable.value.reset(token.value)
@@ -298,6 +302,22 @@ def _context_reset(ex: Executor, variable: Var, token: Var) -> Var:
     trace.write(token, "{1}.reset({0})", variable.symbol)
     variable.slots |= {"value": token.slots["earlier"], "token": token.slots["follows"]}
     return NONE
+
+
+def _reset_earlier(trace: Trace, variable: Var, token: Var) -> Var:
+    try:
+        variable.value.reset(token.value)
+    except (RuntimeError, ValueError):
+        raise Break("error", "this token cannot be used") from None
+    trace.guard("{0}.var is {1}", token.symbol, variable.symbol)
+    trace.write(variable, "{0}.reset({1})", token.symbol)
+    value = trace.load(_replaced(token.value), "{1}({0})", token.symbol, Constant(_replaced))
+    variable.slots = {"value": value}
+    return NONE
+
+
+def _replaced(token: contextvars.Token[Any]) -> Any:
+    return DONE.value if token.old_value is token.MISSING else token.old_value
 
 
 # Imports

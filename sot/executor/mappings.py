@@ -14,7 +14,7 @@ from sot.trace.symbols import START, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import IMMUTABLES, SCALARS, Entries, Var, class_mro, class_namespace, literal
 
-_FRESH = object()
+FRESH = object()
 """In place of a key's tree: no outer container can have this key yet."""
 _PLAIN_HASHES = {id(vars(cls)["__hash__"]) for cls in (object, Enum, torch.Tensor, str, int, tuple)}
 _PLAIN_EQUALITIES = {id(cls.__eq__) for cls in (object, torch.Tensor, str, int, tuple)}
@@ -75,7 +75,7 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         raise unsupported(f"a {kind_of(key)} as a key")
     if issubclass(kind, tuple):
         trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
-        return key.value, _FRESH if any(tree is _FRESH for tree in trees) else trees
+        return key.value, FRESH if any(tree is FRESH for tree in trees) else trees
     return key.value, _by_identity(trace, key, key)
 
 
@@ -91,7 +91,7 @@ def has_plain_equality(kind: type) -> bool:
 def _by_identity(trace: Trace, key: Var, subject: Any) -> Tree:
     stage = subject.symbol.stage
     if stage > START:
-        return _FRESH
+        return FRESH
     if type(subject.value) not in SCALARS:
         trace.keyed[type(subject.value)][id(subject.value)] = subject.symbol
     return key.symbol
@@ -148,7 +148,7 @@ def find(trace: Trace, var: Var, key: Var) -> Var | None:
     plain, tree = key_of(trace, key)
     if plain in entries.found:
         return entries.found[plain]
-    if tree is _FRESH or entries.complete and not base_of(var).__contains__(var.value, plain):
+    if tree is FRESH or entries.complete and not base_of(var).__contains__(var.value, plain):
         return None
     result = entries.found[plain] = _read(trace, var, plain, tree)
     return result

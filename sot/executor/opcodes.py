@@ -198,6 +198,11 @@ def _invoke(
         ex.stop_at(ex.fault(error), pops, Operation(function, args, kwargs))
     except Break as stop:
         ex.stop_at(stop, pops, Operation(function, args, kwargs))
+    except Raised:
+        # A throw into a generator is raised in that frame, and this one may yet get a result.
+        if pops:
+            del frame.stack[-pops:]
+        raise
     except Fallback as stop:
         if frame.current.resumable:
             raise
@@ -328,7 +333,8 @@ def _return(ex: Executor, frame: Frame, arg: None) -> None:
         ex.frames.pop()
         if not ex.frames:
             raise Finished(result, False)
-        ex.frames[-1].stack.append(result)
+        if frame.mode is not Mode.DISCARD:
+            ex.frames[-1].stack.append(result)
         return
     if frame.mode is Mode.SEND and result.virtual:
         raise Fallback("unsupported", "a generator that returns an iterator is not traced")

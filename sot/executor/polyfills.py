@@ -233,6 +233,17 @@ def next_or(iterator: Iterator[Any], *default: Any) -> Any:
     raise StopIteration
 
 
+def finalize(generator: Any) -> None:
+    try:
+        try:
+            generator.throw(GeneratorExit())
+        except (GeneratorExit, StopIteration):
+            return
+        raise RuntimeError("generator ignored GeneratorExit")
+    except BaseException as error:
+        errors.report_unraisable(error)
+
+
 def collect(iterable: Iterable[Any]) -> list[Any]:
     items: list[Any] = []
     extend(list.append, items, iterable)
@@ -351,7 +362,7 @@ def update(store: Function, target: Any, sources: tuple[Any, ...]) -> None:
         if type(source) is dict:
             pairs = source.items()
         elif hasattr(source, "keys"):
-            pairs = ((key, source[key]) for key in list(source.keys()))
+            pairs = _pairs(source)
         else:
             pairs = source
         position = 0
@@ -360,6 +371,11 @@ def update(store: Function, target: Any, sources: tuple[Any, ...]) -> None:
                 pair = errors.as_pair(pair, position)
             store(target, pair[0], pair[1])
             position += 1
+
+
+def _pairs(mapping: Any) -> Iterator[tuple[Any, Any]]:
+    for key in list(mapping.keys()):
+        yield key, mapping[key]
 
 
 def fill_missing(mapping: Any, key: Any) -> Any:

@@ -40,6 +40,12 @@ DATA_DEPENDENT = _names("""
     nonzero argwhere masked_select unique unique_consecutive _unique _unique2 unique_dim bincount
     histogram histogramdd lstsq linalg_lstsq _pack_padded_sequence _pad_packed_sequence""")
 
+# An integer tensor among the arguments holds sizes.
+SIZES_FROM_INTEGERS = _names("""
+    tensor_split split split_with_sizes hsplit vsplit dsplit lstm gru rnn_tanh rnn_relu ctc_loss
+    _ctc_loss segment_reduce _segment_reduce unravel_index repeat tile reshape view resize expand
+    unflatten index _unsafe_index""")
+
 # Every tensor argument is an operand, and no value can make these fail.
 OPERANDS_ONLY = _names("""
     add sub mul rsub radd rmul truediv rtruediv rdiv true_divide neg lt le gt ge eq ne and or xor

@@ -1,5 +1,6 @@
 """Tensor operations: each runs for real, and becomes a node of the graph."""
 
+import inspect
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Split
 from sot.trace.symbols import Node, Tree
-from sot.trace.trace import Trace
+from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
 
 _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
@@ -220,8 +221,11 @@ def _sizes_come_from_values(
     if stem in table.OPERANDS_ONLY or stem in table.INDEXING:
         return False
     first = 1 if args and type(args[0].value) in TENSORS and op.takes_tensor_first else 0
+    # torch's C parser takes a tensor for a number only if it has one element.
+    reads_lists = stem in table.SIZES_FROM_INTEGERS or inspect.isfunction(op.target)
     return any(
-        var.value.ndim == 0 or not var.value.is_floating_point() for var in on.tensors[first:]
+        tensor.ndim == 0 or not tensor.is_floating_point() and (reads_lists or tensor.numel() == 1)
+        for tensor in values_of(on.tensors[first:])
     )
 
 

@@ -26,6 +26,14 @@ def make_generator(state: Generator) -> Var:
     return _virtual(_nothing(), state)
 
 
+def revive(frame: Frame) -> Var:
+    """A generator for the frame of one that was dropped."""
+    code = frame.program.code
+    state = Generator(frame, [], (code.co_name, code.co_qualname))
+    state.state = "suspended"
+    return make_generator(state)
+
+
 def make_cursor(cursor: Cursor) -> Var:
     return _virtual(cursor.make(cursor.sequence.value), cursor)
 

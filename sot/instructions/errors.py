@@ -1,5 +1,6 @@
 """The errors of the opcodes in `semantics`, worded as the running Python words them."""
 
+from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -101,3 +102,15 @@ def as_pair(element: Any, position: int) -> tuple[Any, Any]:
             return items[0], items[1]
     dict([*[(0, 0)] * position, items])
     raise TypeError("cannot convert dictionary update sequence element to a sequence")
+
+
+def report_unraisable(error: BaseException) -> None:
+    """Give `sys.unraisablehook` the error of a generator that was closed by being dropped."""
+
+    def dropped() -> Iterator[None]:
+        try:
+            yield
+        finally:
+            raise error
+
+    next(dropped())

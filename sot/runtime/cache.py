@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Self
 
 from sot import backends, report
-from sot.executor import Arrival, Exit, Shape
+from sot.executor import Arrival, Exit, OpcodeExecutor, Shape
 from sot.flags import Settings
 from sot.runtime.segment import Segment
 from sot.trace.history import History
@@ -47,13 +47,14 @@ class Point:
 class Root:
     """The points of one function, called in one way under one set of flags."""
 
-    __slots__ = ("backend", "keep", "owner", "points", "settings", "start")
+    __slots__ = ("backend", "executor", "keep", "points", "settings", "start")
 
     def __init__(
-        self, shape: Shape, settings: Settings, backend: backends.Backend, keep: Any
+        self, shape: Shape, settings: Settings, backend: backends.Backend, executor: type[OpcodeExecutor], keep: Any
     ) -> None:
         self.settings = settings
         self.backend = backend
+        self.executor = executor
         self.keep = keep
         """What the ids in this root's key belong to."""
         self.start = Point(shape, Arrival.CONTINUE)

@@ -99,7 +99,10 @@ class Call:
                     function, args, kwargs = _staged(exit, function, args, kwargs, state)
                 try:
                     state.append(function(*args, **kwargs) if kwargs else function(*args))
-                    arrival = _PUSH
+                    if exit.discards:
+                        state.pop()
+                    else:
+                        arrival = _PUSH
                 except BaseException as error:
                     if exit.shape.frames:
                         exceptions.trim_traceback(error, exit.stubs)

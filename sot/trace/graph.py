@@ -80,6 +80,8 @@ def build_graph(
     graph.output(tuple(made[symbol] for symbol in outputs))
     module = torch.fx.GraphModule(torch.nn.Module(), graph)
     module.meta["dynamic"] = dynamic
+    # fx's own `__call__` prints every error, even one that the user's code goes on to handle.
+    type(module).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
     return module
 
 

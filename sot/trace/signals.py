@@ -56,5 +56,7 @@ class Finished(BaseException):
 class Raised(BaseException):
     """The operation raises in the user's program."""
 
-    def __init__(self, error: Var) -> None:
+    def __init__(self, error: Var, chains: bool = True) -> None:
         self.error = error
+        self.chains = chains
+        """Whether the exception being handled becomes its context."""

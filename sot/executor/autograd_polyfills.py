@@ -1,0 +1,36 @@
+"""Parts of autograd's C code, written as plain Python for the executor to trace."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+
+class _Context(FunctionCtx):
+    dirty_tensors: tuple[torch.Tensor, ...] = ()
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self.needs_input_grad = tuple([isinstance(a, torch.Tensor) and a.requires_grad for a in args])
+
+
+def apply_without_grad(cls: Any, *args: Any) -> Any:
+    context = _Context(args)
+    with torch.no_grad():
+        result = cls.forward(context, *args)
+        if type(result) is tuple:
+            return tuple([_output(item, args, context.dirty_tensors) for item in result])
+        return _output(result, args, context.dirty_tensors)
+
+
+def _output(value: Any, args: tuple[Any, ...], dirty: tuple[Any, ...]) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    for changed in dirty:
+        if value is changed:
+            return value
+    if value.requires_grad:
+        return value.detach()
+    for arg in args:
+        if value is arg:
+            return value.view_as(value)
+    return value
