@@ -19,6 +19,10 @@ from sot.ir.subgraph import Subgraph, arguments_of, substitute
 _UNSEEN = frozenset(
     "requires_grad_ detach_ retain_grad data grad storage_offset data_ptr setattr".split()
 )
+# These check a tensor's values on the host, and skip the check when they are being traced.
+_CHECKED_ONLY_FOR_REAL = frozenset(
+    "one_hot quantile nanquantile ctc_loss istft fake_quantize_per_channel_affine".split()
+)
 
 
 class Cut(Exception):
@@ -68,19 +72,17 @@ def expand(subgraph: Subgraph, inputs: Sequence[Any], modes: Modes, by_rules: bo
         node.meta["static"] = source.meta.get("static", False)
         return node
 
-    def current(tree: Any) -> Any:
-        if isinstance(tree, Node):
-            while tree in latest:
-                tree = latest[tree]
-            return tree
-        return map_leaves(current, tree) if isinstance(tree, list | tuple) else tree
+    def newest(leaf: Any) -> Any:
+        while isinstance(leaf, Node) and leaf in latest:
+            leaf = latest[leaf]
+        return leaf
 
     found = {
         source: map_leaves(lambda leaf, source=source: placeholder(source, leaf), value)
         for source, value in zip(subgraph.inputs, inputs, strict=True)
     }
     for node in subgraph.nodes:
-        found.update({arg: current(found[arg]) for arg in node.all_input_nodes})
+        found.update({arg: map_leaves(newest, found[arg]) for arg in node.all_input_nodes})
         args, kwargs = arguments_of(node, found)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             if not nodes.nodes_in(args[1]):
@@ -97,7 +99,7 @@ def expand(subgraph: Subgraph, inputs: Sequence[Any], modes: Modes, by_rules: bo
         for copy in copies.values():
             if copy.meta.get("source") is node and nodes.is_update(copy):
                 latest[nodes.first_operand(copy)] = copy
-    results = current(substitute(list(subgraph.outputs), found))
+    results = map_leaves(newest, substitute(list(subgraph.outputs), found))
     outputs = {node: Output(at) for at, node in enumerate(dict.fromkeys(nodes.nodes_in(results)))}
     graph.output(tuple(outputs))
     template = map_leaves(lambda v: outputs[v] if isinstance(v, Node) else v, results)
@@ -115,6 +117,8 @@ def _check(node: Node, by_rules: bool) -> None:
     target = node.target
     if call_name(node) in _UNSEEN:
         raise Unlowerable("works on a tensor's bookkeeping")
+    if call_name(node).partition(".")[0] in _CHECKED_ONLY_FOR_REAL:
+        raise Unlowerable("checks a tensor's values on the host")
     if isinstance(target, private_torch.OperatorPacket):
         overloads = [getattr(target, name) for name in target.overloads()]
     else:

@@ -15,7 +15,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from sot.ir.checks import CheckFailed
-from sot.ir.lowering import nodes, private
+from sot.ir.lowering import private
 from sot.ir.lowering.layouts import Layout, Modes, Unlowerable, constant_key
 from sot.ir.lowering.recorder import Recorder
 from sot.ir.subgraph import substitute

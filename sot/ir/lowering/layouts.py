@@ -34,6 +34,9 @@ class Layout:
         shape = tuple(tensor.shape)
         return cls(shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
     def contiguous(self) -> "Layout":
         strides = [1]
         for size in reversed(self.shape):
@@ -95,7 +98,7 @@ class Modes(NamedTuple):
             yield
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[Any, Any]:
     """Tell `1`, `1.0` and `True` apart, and `0.0` from `-0.0`."""
     return type(value), repr(value) if isinstance(value, float | complex | slice) else value
 

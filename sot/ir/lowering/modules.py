@@ -32,8 +32,8 @@ def to_module(subgraph: Subgraph, ir_mode: IrMode, role: str, dynamic: bool = Fa
         copy.meta = {key: node.meta[key] for key in _INHERITED if key in node.meta}
         copy.meta["origin"] = node.meta.get("origin", node)
         if found := node.meta.get("layout"):
-            facts = found.shape, found.dtype, False, found.stride, None, False, {}
-            copy.meta["tensor_meta"] = TensorMetadata(*facts)  # type: ignore[arg-type]
+            facts: Any = found.shape, found.dtype, False, found.stride, None, False, {}
+            copy.meta["tensor_meta"] = TensorMetadata(*facts)
     graph.output(map_arg(tuple(subgraph.outputs), copies.__getitem__))
     module = GraphModule(Module(), graph, role.capitalize())
     module.meta.update(dynamic=dynamic, ir_mode=ir_mode, role=role)

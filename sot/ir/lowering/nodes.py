@@ -95,7 +95,8 @@ def erase(operation: Node) -> None:
 
 
 def prune(candidates: Iterable[Node]) -> None:
-    """Erase those of these operations, given in order, whose results nothing uses."""
+    """Erase those of these operations, given in order, whose results nothing uses. Checks stay."""
     for operation in reversed(list(candidates)):
-        if not any(value.users for value in values(operation)):
+        made = values(operation)
+        if made and not any(value.users for value in made):
             erase(operation)

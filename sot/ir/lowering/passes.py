@@ -1,6 +1,6 @@
 """Lower a run of torch-level nodes for one key: the passes in their order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from sot.ir.lowering.saving import reads
 from sot.ir.lowering.training import BlockPlan, Trainer
 from sot.ir.lowering.writes import detach_writes, resolve_writes
 from sot.ir.plan import map_leaves
-from sot.ir.prims.registry import RULES
+from sot.ir.prims.registry import RULES, Rule
 from sot.ir.subgraph import Subgraph, to_function
 
 
@@ -60,18 +60,11 @@ class Lowering:
         whole = _whole(graph)
         outputs = list(whole.outputs)
         steps = partition(graph, outputs)
-        refusals: dict[Node, str] = {}
-        for operation in (
-            op for step in steps if isinstance(step, Block) for op in step.operations
-        ):
-            unit = operation.meta["unit"]
-            unit.watched = [replaced.get(value, value) for value in unit.watched]
-            rule = operation.meta["rule"] = RULES.get(operation.target) if self.by_rules else None  # type: ignore[arg-type]
-            try:
-                operation.meta["reads"] = reads(operation, rule, modes)
-            except Unlowerable as refusal:
-                refusals[operation] = str(refusal)
-        _cut_at(refusals)
+        blocks = [step for step in steps if isinstance(step, Block)]
+        for block in blocks:
+            for unit in block.by_unit():
+                unit.watched = [replaced.get(value, value) for value in unit.watched]
+        self._choose_rules(blocks, modes)
         visible = set(map(nodes.owner, (*whole.inputs, *outputs)))
         plans = [
             BlockPlan(step, visible, self._backward) if isinstance(step, Block) else step
@@ -82,6 +75,19 @@ class Lowering:
             return self._compiled(replace(whole, outputs=produced), self.role)
 
         return Trainer(whole.inputs, plans, outputs, make_forward)
+
+    def _choose_rules(self, blocks: list[Block], modes: Modes) -> None:
+        """Set `meta["rule"]`, None for torch's derivative, and `meta["reads"]`, what it needs."""
+        rules: Mapping[Any, Rule] = RULES if self.by_rules else {}
+        refusals: dict[Node, str] = {}
+        for block in blocks:
+            for operation in block.operations:
+                rule = operation.meta["rule"] = rules.get(operation.target)
+                try:
+                    operation.meta["reads"] = reads(operation, rule, modes)
+                except Unlowerable as refusal:
+                    refusals[operation] = str(refusal)
+        _cut_at(refusals)
 
     def _backward(self, backward: BackwardGraph, modes: Modes, ordinary: bool) -> Run:
         graph = backward.graph

@@ -40,4 +40,4 @@ def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
 
 def real_tensors() -> AbstractContextManager[Any]:
     """Step out of every dispatch mode."""
-    return _C._DisableTorchDispatch()  # type: ignore[no-any-return]
+    return _C._DisableTorchDispatch()

@@ -74,7 +74,8 @@ class _Stage:
         pairs = zip(self.subgraph.inputs, inputs, strict=True)
         if floats := [node for node, value in pairs if type(value) is float]:
             users = [n for n in self.subgraph.nodes if any(f in n.all_input_nodes for f in floats)]
-            return self._refuse(dict.fromkeys(users, "takes a float that changes"))
+            self._refuse(dict.fromkeys(users, "takes a float that changes"))
+            return None
         modes = Modes.current()
         try:
             key = modes, describe(inputs, modes.grad)
@@ -95,7 +96,8 @@ class _Stage:
         except CheckFailed:
             run = self._at_torch_level  # it raises in the right place, after the right effects
         except Cut as cut:
-            return self._refuse(cut.reasons)
+            self._refuse(cut.reasons)
+            return None
         except Exception as error:
             reason = f"lowering raised {type(error).__name__}: {error}"
             record = note("fault", "lowering", reason, self.subgraph.place)

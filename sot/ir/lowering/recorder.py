@@ -7,17 +7,17 @@ import torch
 from torch.fx import Graph, Node
 
 from sot import private_torch
-from sot.ir.lowering import nodes, private
+from sot.ir.lowering import nodes, private, strides
 from sot.ir.lowering.layouts import Layout, Unlowerable, is_strided
 from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
 
 aten = torch.ops.aten
 
-# The results of these have other sizes or strides on fake tensors than on real ones.
-MISJUDGED = frozenset(
-    """mkldnn_rnn_layer _cudnn_rnn miopen_rnn _embedding_bag _embedding_bag_forward_only
-    """.split()
+# Fake tensors predict wrong sizes or strides for these, which cannot run on made-up values.
+_MISJUDGED = frozenset(
+    "mkldnn_rnn_layer _cudnn_rnn miopen_rnn _embedding_bag _embedding_bag_forward_only".split()
+    + "max_unpool2d max_unpool3d normal".split()
 )
 # These act on a tensor's storage or on its place in autograd.
 _BEYOND_VALUES = frozenset("resize_ resize_as_ set_ _resize_output_ detach_".split())
@@ -28,13 +28,7 @@ class _History(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, layout: Layout) -> torch.Tensor:
-        return _empty(layout)
-
-
-def _empty(layout: Layout) -> torch.Tensor:
-    return torch.empty_strided(
-        layout.shape, layout.stride, dtype=layout.dtype, device=layout.device
-    )
+        return layout.empty()
 
 
 class Recorder(private_torch.Interceptor):
@@ -62,7 +56,7 @@ class Recorder(private_torch.Interceptor):
             with torch.enable_grad():
                 tensor = _History.apply(torch.empty(0, device="cpu", requires_grad=True), layout)
         else:
-            tensor = _empty(layout)
+            tensor = layout.empty()
         self._bind(tensor, node, False)
         node.meta["layout"] = layout
         return tensor
@@ -72,7 +66,8 @@ class Recorder(private_torch.Interceptor):
         for tensor in list(self._unsettled.values()):
             self._settle(tensor)
         for tensor in tensors_in(result):
-            if tensor.requires_grad and tensor.is_leaf and self._grad:
+            is_view_under_no_grad = not self._grad and private_torch.base_of(tensor) is not tensor
+            if tensor.requires_grad and tensor.is_leaf and not is_view_under_no_grad:
                 raise Unlowerable("makes a new leaf that needs a gradient")
         tree = map_leaves(self._refer, result)
         self.graph.output(tuple(nodes.nodes_in(tree)))
@@ -95,6 +90,8 @@ class Recorder(private_torch.Interceptor):
         result = op(*args, **kwargs)
         if result is not None and not tensors_in(result):
             return result  # a question about layouts
+        if not targets:
+            result = strides.corrected(op, args, kwargs, result)
         if op is aten.detach.default and self._is_being_returned(args[0]):
             self._bind(result, self._nodes[id(args[0])], False)
             return result
@@ -116,7 +113,7 @@ class Recorder(private_torch.Interceptor):
         name = op.__name__.partition(".")[0]
         if torch.Tag.data_dependent_output in op.tags:
             raise Unlowerable("reads a tensor's values on the host")
-        if name in MISJUDGED or op.namespace == "prims":
+        if name in _MISJUDGED or op.namespace == "prims":
             raise Unlowerable(f"calls {op}, whose layout only a real run shows")
         if name in _BEYOND_VALUES:
             raise Unlowerable(f"changes more than a tensor's values in {op}")
@@ -167,8 +164,8 @@ class Recorder(private_torch.Interceptor):
         if layout != layout.contiguous() or 0 in layout.shape[:-1]:
             raise Unlowerable("makes a tensor that its values do not describe")
         make = torch.tensor if layout.shape else aten.scalar_tensor.default
-        options = {"dtype": layout.dtype, "device": layout.device}
-        result = _empty(layout)
+        options: dict[str, Any] = {"dtype": layout.dtype, "device": layout.device}
+        result = layout.empty()
         node = self.graph.call_function(make, (contents,), options)
         node.meta["constant"] = True
         self._bind(result, node, False)

@@ -132,7 +132,7 @@ class _History(torch.autograd.Function):
 
 
 def _history(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_leaf else _History.apply(tensor)  # type: ignore[no-any-return]
+    return tensor if tensor.is_leaf else _History.apply(tensor)
 
 
 class LoweredGraph(torch.autograd.Function):

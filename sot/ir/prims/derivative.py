@@ -1,7 +1,7 @@
 """torch's own derivative of one operator, from a call that has already happened."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -66,6 +66,12 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
+def _uncast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
 def derivative(
     op: Operator, inputs: Sequence[Any], outputs: Sequence[Any], wanted: Sequence[Request]
 ) -> Callable[[Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]:
@@ -92,9 +98,8 @@ def derivative(
                 kwargs[argument.name] = value
             else:
                 args.append(value)
-        with nullcontext() if op.is_view else _Answered(op, outputs):
-            with torch.autocast(sources[0].device.type, enabled=False):
-                result = op(*args, **kwargs)
+        with _uncast(sources[0].device), nullcontext() if op.is_view else _Answered(op, outputs):
+            result = op(*args, **kwargs)
     again = result if isinstance(result, list | tuple) else [result]
 
     def pull(cotangents: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:

@@ -46,7 +46,7 @@ _DIFFERENTIABLE = _operators("""
     sum t transpose.int squeeze squeeze.dim stack split.Tensor repeat pixel_shuffle
     zeros ones zeros_like ones_like new_zeros new_ones new_full
 """)
-# Differentiating through these gives NaN, or another slope at a kink, where torch's formula does not.
+# Differentiating through these would give NaN where torch does not, or another slope at a kink.
 _FORWARD_ONLY = _operators("""
     _safe_softmax logsumexp std.correction smooth_l1_loss
     select_backward slice_backward threshold_backward native_dropout_backward
