@@ -58,6 +58,5 @@ def rig(request):
     return SimpleNamespace(
         backend=backend,
         device=device,
-        on_host=name in ("native", "python"),
         randn=lambda *size: torch.randn(size, device=device),
     )

@@ -66,7 +66,7 @@ def test_tf32_may_be_toggled(backend):
 SPLIT = {
     "a host scalar": lambda x, host: x * host,
     "a copy to the host": lambda x, host: x.cpu().cuda(),
-    "Python data": lambda x, host: x + call(torch.tensor, [1.0], device="cuda"),
+    "Python data": lambda x, host: x + call(torch.tensor, [1.0]).cuda(),
     "a list as index": lambda x, host: x[[0, 2]],
     "one element": lambda x, host: (call("__setitem__", x, (0, 0), 1.0), x)[1],
     "a mask": lambda x, host: (call("__setitem__", x, x > 0, x[0, 0] * 2), x)[1],

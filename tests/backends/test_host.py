@@ -56,13 +56,6 @@ def test_python_numbers_promote_as_in_eager(either, dtype):
     assert compare(either, scale, lambda _: ((torch.randn(40) * 9).to(dtype),)) == 4
 
 
-def test_a_constant_tensor_is_fresh_on_each_call(either):
-    def count(x):
-        return call(torch.tensor, [1.0, 2.0]).add_(x)
-
-    assert compare(either, count, lambda _: (torch.randn(2),)) == 4
-
-
 def test_a_kernel_that_overwrites_its_list_of_indices(either):
     def pick(x, i):
         return call(torch._unsafe_masked_index, x, i < 4, [i], 0.0)

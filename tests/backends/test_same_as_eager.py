@@ -162,6 +162,13 @@ def test_a_generator_of_the_callers(rig):
     assert compare(rig.backend, noisy, lambda n: (rig.randn(4), generator.manual_seed(n))) == 4
 
 
+def test_a_constant_tensor_is_fresh_on_each_call(rig):
+    def count(x):
+        return call(torch.tensor, [1.0, 2.0], device=rig.device).add_(x)
+
+    assert compare(rig.backend, count, lambda _: (rig.randn(2),)) == 4
+
+
 def test_a_list_of_tensors(rig):
     def inputs(_):
         return [rig.randn(4), rig.randn(4)], rig.randn(4)

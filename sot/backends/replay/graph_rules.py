@@ -6,7 +6,7 @@ import torch
 
 from sot.backends.replay.driver import Refusal
 from sot.backends.replay.rules import names, operator_name
-from sot.ir.plan import Kernel, Plan, View, leaves, tensors_in
+from sot.ir.plan import Kernel, Plan, View, leaves
 
 # Besides pointwise operators. An in-place or foreach form counts as its plain one.
 CAPTURABLE = names("""
@@ -50,8 +50,6 @@ _TENSOR_FOR_NUMBER = names("add.Tensor sub.Tensor mul.Tensor add_.Tensor sub_.Te
 def objection(kernel: Kernel, plan: Plan) -> Refusal | None:
     op, arguments = kernel.op, kernel.arguments
     name = operator_name(op).removeprefix("_foreach_").removesuffix("_")
-    if tensors_in(list(arguments.values())):
-        return Refusal("host-copy", "a tensor is made from Python data, which lives on the host")
     if op.__name__ in CHECKING_OVERLOADS:
         return Refusal("host-read", f"{op} reads a tensor's values on the host")
     if name == "index_put" and _has_mask(arguments["indices"], plan):
