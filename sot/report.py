@@ -56,6 +56,8 @@ class Stats:
     """Lookups that a cached segment served."""
     graphs: int = 0
     """Traced subgraphs that reach MIN_GRAPH_SIZE."""
+    compiled: int = 0
+    """Those of them that a backend has built, which happens on their first hit."""
     breaks: int = 0
     """Traced segments that end in a break."""
     fallbacks: int = 0

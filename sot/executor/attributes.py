@@ -243,7 +243,9 @@ def _load_thread_dict(trace: Trace, local: Var) -> None:
         raise unsupported("a thread-local object with an __init__")
     if "__dict__" not in local.slots:
         getter = threading.local.__getattribute__
-        own = trace.load(getter(local.value, "__dict__"), "{1}({0}, '__dict__')", local.symbol, getter)
+        own = trace.load(
+            getter(local.value, "__dict__"), "{1}({0}, '__dict__')", local.symbol, getter
+        )
         trace.adopt_dict(own)
         local.slots["__dict__"] = own
 

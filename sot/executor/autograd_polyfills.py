@@ -10,7 +10,9 @@ class _Context(FunctionCtx):
     dirty_tensors: tuple[torch.Tensor, ...] = ()
 
     def __init__(self, args: tuple[Any, ...]) -> None:
-        self.needs_input_grad = tuple([isinstance(a, torch.Tensor) and a.requires_grad for a in args])
+        self.needs_input_grad = tuple(
+            [isinstance(a, torch.Tensor) and a.requires_grad for a in args]
+        )
 
 
 def apply_without_grad(cls: Any, *args: Any) -> Any:
@@ -34,3 +36,19 @@ def _output(value: Any, args: tuple[Any, ...], dirty: tuple[Any, ...]) -> Any:
         if value is arg:
             return value.view_as(value)
     return value
+
+
+def group_tensors(lists: list[list[Any]], with_indices: bool) -> dict[Any, Any]:
+    """Group parallel lists of tensors by the device and dtype of the first list's."""
+    groups: dict[Any, Any] = {}
+    for position, first in enumerate(lists[0]):
+        key = first.device, first.dtype
+        if key not in groups:
+            groups[key] = [[] for _ in lists], []
+        grouped, positions = groups[key]
+        for target, source in zip(grouped, lists, strict=True):
+            if source:
+                target.append(source[position])
+        if with_indices:
+            positions.append(position)
+    return groups

@@ -9,7 +9,12 @@ from sot.executor.frames import is_tracer_file
 from sot.instructions import is_decoded
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-_POLYFILLS = {"sot.executor.autograd_polyfills", "sot.executor.polyfills", "sot.executor.adapters", "sot.instructions.semantics"}
+_POLYFILLS = {
+    "sot.executor.autograd_polyfills",
+    "sot.executor.polyfills",
+    "sot.executor.adapters",
+    "sot.instructions.semantics",
+}
 
 # These do input and output, inspect frames or depend on chance, so tracing them only adds breaks.
 _ignored = set(
@@ -52,6 +57,16 @@ def shares_code_with_marked(function: FunctionType) -> bool:
     return bool(_marked_code) and function.__code__ in _marked_code
 
 
+def shielded(function: FunctionType) -> Any:
+    """What a wrapper hides from torch.compile, if that is all that it does. Otherwise None."""
+    module = function.__globals__.get("__name__")
+    if module == "torch._compile":
+        return vars(function).get("__wrapped__")
+    if module == "torch._dynamo.eval_frame" and vars(function).get("_torchdynamo_disable"):
+        return vars(function).get("_torchdynamo_orig_callable")
+    return None
+
+
 def why_not_traced(function: FunctionType) -> str | None:
     code, scope = function.__code__, function.__globals__
     if function in _marked:
@@ -65,6 +80,6 @@ def why_not_traced(function: FunctionType) -> str | None:
         return f"{code.co_name} belongs to the tracer"
     while type(module) is str and module and module not in _TRACED_ANYWAY:
         if module in _ignored:
-            return f"functions of {module} are not traced"
+            return f"{code.co_name} is in {module}, which is not traced"
         module = module.rpartition(".")[0]
     return None

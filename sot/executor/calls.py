@@ -11,7 +11,7 @@ import torch
 from sot.executor import polyfills, tensor_attributes, tensors
 from sot.executor.attributes import ensure_applies
 from sot.executor.binding import make_frame
-from sot.executor.callees import Traced
+from sot.executor.callees import Traced, shielded
 from sot.executor.fields import field, lookup, mro_of, special
 from sot.executor.pure import NotPlain
 from sot.executor.table import (
@@ -53,6 +53,9 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
         trace.fix(callee)
         return _operate(ex, operation, callee, args, kwargs)
     if kind is types.FunctionType:
+        if (inner := shielded(value)) is not None:
+            trace.fix(callee)
+            return call(ex, trace.constant(inner), args, kwargs)
         ex.push(make_frame(trace, callee, args, kwargs))
         return None
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:

@@ -145,6 +145,26 @@ def _new_container(new: Any, ex: Executor, cls: Var, /, *args: Var, **kwargs: Va
     return var
 
 
+@native(property.__new__)
+def _new_property(ex: Executor, cls: Var, /, *args: Var, **kwargs: Var) -> Var:
+    return allocate(ex.trace, property.__new__, cls)
+
+
+@native(vars(property)["__init__"])
+def _init_property(ex: Executor, target: Var, getter: Var) -> Var:
+    trace = ex.trace
+    if not target.fresh or trace.use(getter) is not types.FunctionType:
+        raise unsupported("making this property")
+    own = instance_dict(trace, target)
+    trace.mutate(property.__init__, target, getter)
+    assert target.slots is not None
+    target.slots |= {"fget": getter, "fset": NONE, "fdel": NONE}
+    if own is not None and "__doc__" in own.value:
+        documentation = trace.late(own.value["__doc__"], "{0}['__doc__']", own)
+        mappings.note_write(trace, own, literal("__doc__"), documentation)
+    return NONE
+
+
 @native(vars(types.SimpleNamespace)["__init__"])
 def _init_namespace(ex: Executor, namespace: Var, /, **kwargs: Var) -> Var:
     own = instance_dict(ex.trace, namespace)

@@ -246,6 +246,10 @@ class OpcodeExecutor:
     def may_catch(self) -> bool:
         return any(f.current.handler is not None or f.generator is not None for f in self.frames)
 
+    def may_catch_failure(self) -> bool:
+        """Whether a handler could see an operator's error. No polyfill's catches one."""
+        return any(f.current.handler is not None and not f.trusted for f in self.frames)
+
     def call_stack(self) -> tuple[exceptions.Stub, ...]:
         return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])
 

@@ -133,7 +133,9 @@ def _operation(ex: Executor, end: Stop | Finished, frame: Frame | None) -> Opera
     return Operation(rest, [], NO_KEYWORDS)
 
 
-def _describe_exit(ex: Executor, end: Stop | Finished, handed_over: Frame | None, packer: Packer) -> Exit:
+def _describe_exit(
+    ex: Executor, end: Stop | Finished, handed_over: Frame | None, packer: Packer
+) -> Exit:
     frames, shape = ex.frames, packer.shape(ex.frames)
     code = "" if isinstance(end, Finished) else end.code
     handled = [frame.handled for frame in shape.frames if frame.handled is not None]

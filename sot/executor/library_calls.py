@@ -124,9 +124,26 @@ def _call(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Result:
 
 @native(vars(weakref.ref)["__call__"])
 def _follow(ex: Executor, reference: Var) -> Var:
-    if ex.trace.effects:  # A write may have dropped the last reference, which a witness still is.
+    if ex.trace.effects and not _is_surely_alive(ex.trace, reference.value()):
         raise unsupported("following a weak reference after a write")
     return ex.trace.load(reference.value(), "{1}({0})", reference.symbol, weakref.ref.__call__)
+
+
+def _is_surely_alive(trace: Trace, target: Any) -> bool:
+    """A write may have dropped the last reference to an object of which a witness remains."""
+    var = trace.objects.get(id(target))
+    if var is None:
+        return target is None
+    written = {id(holder.symbol): holder for holder in trace.written.values()}
+    symbol = var.symbol
+    while symbol.stage and symbol.args and isinstance(symbol.args[0], Symbol):
+        holder = written.get(id(symbol.args[0]))
+        if holder is not None:
+            keys = holder.contents.written if mappings.is_dict(holder) else None
+            if keys is None or symbol.args[1] in keys:
+                return False
+        symbol = symbol.args[0]
+    return True
 
 
 @native_family(operator.itemgetter, operator.attrgetter)
@@ -293,7 +310,11 @@ def _context_reset(ex: Executor, variable: Var, token: Var) -> Var:
     """A reset that undoes the latest set cancels it, unless the token itself lives on."""
     trace = ex.trace
     assert variable.slots is not None
-    if trace.use(token) is contextvars.Token and not token.fresh and token.value.var is variable.value:
+    if (
+        trace.use(token) is contextvars.Token
+        and not token.fresh
+        and token.value.var is variable.value
+    ):
         return _reset_earlier(trace, variable, token)
     if variable.slots.get("token") is not token or token.slots is None:
         raise unsupported("this reset of a context variable")

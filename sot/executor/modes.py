@@ -13,6 +13,8 @@ from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
 
 _C: Any = torch._C
 any_has_torch_function = _C._has_torch_function
+group_tensors = _C._group_tensors_by_device_and_dtype
+is_profiling = _C._autograd._profiler_enabled
 shares_storage = _C._is_alias_of
 
 _SWITCHES: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -111,6 +111,9 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
             raise unsupported("deleting an empty slot")
         set_member(trace, owner, descriptor, key, value)
         return
+    if type(owner.value) in TENSORS and value is not None:
+        tensor_attributes.write(ex, owner, name, value)
+        return
     accepted = _WRITABLE.get((descriptor.value.__objclass__, name))
     if accepted is None or value is None or value.virtual:
         raise unsupported(f"setting {name} of a {kind_of(owner)}")

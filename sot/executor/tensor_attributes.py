@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sot.executor import modes, tensors
+from sot.executor import gradients, modes, tensors
 from sot.executor.expressions import express
 from sot.executor.sequences import items_of, make_like
 from sot.executor.table import Executor, Keywords, unsupported
@@ -23,7 +23,7 @@ _ALWAYS_FIXED = frozenset(
 )
 _BY_LAYOUT = frozenset("size stride numel nelement is_contiguous".split())
 _OF_SOURCES = frozenset(
-    "grad is_leaf storage_offset data_ptr is_inference is_conj is_neg retains_grad".split()
+    "is_leaf storage_offset data_ptr is_inference is_conj is_neg retains_grad".split()
 )
 _VIEWS = frozenset("T H mT mH data real imag".split())
 METADATA_METHODS = _ALWAYS_FIXED | _BY_LAYOUT | _OF_SOURCES
@@ -33,6 +33,8 @@ def read(ex: Executor, tensor: Var, name: str) -> Var:
     trace = ex.trace
     if name in _VIEWS:
         return tensors.apply(ex, describe(getattr, name), getattr, [tensor, literal(name)], {})
+    if name == "grad":
+        return gradients.read(trace, tensor)
     if name in _OF_SOURCES:
         return _read_source(trace, tensor, name, "")
     layout = facts_of(trace, tensor).layout
@@ -41,6 +43,18 @@ def read(ex: Executor, tensor: Var, name: str) -> Var:
     if name == "shape":
         return _shape(trace, tensor)
     raise unsupported(f"a tensor's {name}")
+
+
+def write(ex: Executor, tensor: Var, name: str, value: Var) -> None:
+    if name == "grad":
+        gradients.assign(ex.trace, tensor, value)
+    elif name == "requires_grad" and ex.trace.use(value) is bool and tensor.value.is_leaf:
+        if tensor.symbol.stage != GRAPH and read(ex, tensor, name).value is value.value:
+            return
+        operation = describe("requires_grad_", "requires_grad_")
+        tensors.apply(ex, operation, torch.Tensor.requires_grad_, [tensor, value], {})
+    else:
+        raise unsupported(f"setting a tensor's {name}")
 
 
 def call(ex: Executor, name: str, args: Sequence[Var], kwargs: Keywords) -> Var:
@@ -72,10 +86,10 @@ def call(ex: Executor, name: str, args: Sequence[Var], kwargs: Keywords) -> Var:
 
 
 def _read_source(trace: Trace, tensor: Var, name: str, call: str) -> Var:
-    if tensor.symbol.stage == GRAPH or trace.graph.wrote_outer:
+    if tensor.symbol.stage == GRAPH and name == "is_leaf":
+        return literal(tensor.value.is_leaf)
+    if tensor.symbol.stage == GRAPH or name == "is_leaf" and tensor.contents.is_written:
         raise unsupported(f"{name} of a tensor that the graph makes or writes")
-    if name == "grad" and not (tensor.value.is_leaf or tensor.value.retains_grad):
-        raise unsupported("grad of a tensor that is not a leaf")
     assert tensor.slots is not None
     found = tensor.slots.get(name)
     if found is None:

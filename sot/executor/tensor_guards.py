@@ -37,6 +37,10 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     else:
         trace.guard("{0}.device == {1}", symbol, tensor.device)
     trace.guard("{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad", symbol)
+    if tensor.requires_grad and tensor.is_leaf:
+        trace.graph.differentiable.append(var)
+    elif tensor.requires_grad:
+        trace.graph.continues_history = True
     shape, strides = tuple(tensor.shape), tensor.stride()
     facts.free = _free_sizes(trace, var, shape, strides)
     if facts.free is None:

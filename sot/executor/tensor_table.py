@@ -55,7 +55,7 @@ OPERANDS_ONLY = _names("""
     stack hstack vstack matmul rmatmul mm bmm mv dot outer addmm baddbmm einsum linear bilinear
     type_as view_as reshape_as expand_as to broadcast_tensors meshgrid layer_norm group_norm
     rms_norm batch_norm instance_norm conv1d conv2d conv3d scaled_dot_product_attention mse_loss
-    l1_loss searchsorted bucketize rpow""")
+    l1_loss gradients searchsorted bucketize rpow""")
 
 # Every tensor argument is an operand, but a value can make these fail.
 INDEXING = _names("""
@@ -66,7 +66,7 @@ INDEXING = _names("""
 
 # These check floating values on the host, on every device.
 VALUE_CHECKED = re.compile(
-    "linalg|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"
+    "linalg(?!_(vector_|matrix_)?norm)|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
 )
 
@@ -106,9 +106,13 @@ class Operation(NamedTuple):
     stem: str
     """The name without the marks of a special or in-place method."""
     in_place: bool
-    flag: int | None = None
-    """The position of an `inplace` parameter."""
+    parameters: tuple[str, ...] = ()
+    """Those of a Python function."""
+    not_tensors: frozenset[str] = frozenset()
+    """The parameters that are not declared to be tensors."""
     custom: bool = False
+    total: bool = False
+    """Whether it is known never to fail."""
 
     @property
     def takes_tensor_first(self) -> bool:
@@ -167,6 +171,7 @@ def _python_operation(function: types.FunctionType) -> Operation | None:
             break
     if name is None or name in INLINED or name.startswith("_") and not name.startswith("__"):
         return None
-    parameters = list(inspect.signature(function).parameters)
-    flag = parameters.index("inplace") if "inplace" in parameters else None
-    return describe(name if owner is torch.Tensor else function, name, flag=flag)
+    parameters = inspect.signature(function).parameters
+    others = frozenset(key for key, p in parameters.items() if "Tensor" not in str(p.annotation))
+    target = name if owner is torch.Tensor else function
+    return describe(target, name, parameters=tuple(parameters), not_tensors=others)

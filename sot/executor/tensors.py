@@ -1,13 +1,12 @@
 """Tensor operations: each runs for real, and becomes a node of the graph."""
 
-import inspect
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from sot.executor import modes
+from sot.executor import counters, modes
 from sot.executor import tensor_table as table
 from sot.executor.fields import field
 from sot.executor.pure import NotPlain
@@ -21,6 +20,7 @@ from sot.trace.symbols import Node, Tree
 from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
 
+_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool, complex: torch.complex128}
 _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
 
 
@@ -44,7 +44,9 @@ class Operands:
             return var.symbol
         if kind in SCALARS:
             return self._scalar(var, kind)
-        if var.known and kind in IMMUTABLES or var.known and var.value in (int, float, bool):
+        if kind is type and var.value in _DTYPES:
+            return _DTYPES[var.value]
+        if var.known and kind in IMMUTABLES:
             return tuple(var.value) if kind is torch.Size else var.value
         if kind is slice:
             return slice(*[self.convert(field(trace, var, p)) for p in ("start", "stop", "step")])
@@ -81,6 +83,8 @@ class Operands:
 def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
+    if op.name == "item" and len(args) == 1 and (count := counters.read(trace, args[0])):
+        return count
     if op.name in table.HOST_READS:
         code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
         raise Break(code, "this needs a tensor's value")
@@ -96,10 +100,11 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
     if (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout):
-        _keep_failure_exact(ex)
+        _keep_failure_exact(ex, op)
     checks_rank = _rank_may_change(op, operands)
     if checks_rank:
         graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
+    counters.before_writes(written)
     result = _run(trace, op, function, args, kwargs, operands)
     node = Node(op.target, trees, keywords)
     _validate(trace, op, result, layout, bool(written))
@@ -115,7 +120,11 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     for var in written:
         if "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE:
             var.contents.layout = max(var.contents.layout, layout)
-    return _wrap(trace, op, result, node, operands, layout, written)
+    counters.note_writes(trace, op, args, kwargs, written)
+    found = _wrap(trace, op, result, node, operands, layout, written)
+    if type(result) in TENSORS and result.requires_grad and result.is_leaf:
+        graph.differentiable.append(found)
+    return found
 
 
 def _run(
@@ -222,7 +231,10 @@ def _sizes_come_from_values(
         return False
     first = 1 if args and type(args[0].value) in TENSORS and op.takes_tensor_first else 0
     # torch's C parser takes a tensor for a number only if it has one element.
-    reads_lists = stem in table.SIZES_FROM_INTEGERS or inspect.isfunction(op.target)
+    given = [*zip(op.parameters, args, strict=False), *kwargs.items()]
+    reads_lists = stem in table.SIZES_FROM_INTEGERS or any(
+        name in op.not_tensors and type(var.value) in TENSORS for name, var in given
+    )
     return any(
         tensor.ndim == 0 or not tensor.is_floating_point() and (reads_lists or tensor.numel() == 1)
         for tensor in values_of(on.tensors[first:])
@@ -243,7 +255,7 @@ def _written(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands)
         return []
     if "out" in kwargs and kwargs["out"].value is not None:
         return _tensors_in(kwargs["out"], on)
-    flag = args[op.flag] if op.flag is not None and op.flag < len(args) else kwargs.get("inplace")
+    flag = dict(zip(op.parameters, args, strict=False)).get("inplace") or kwargs.get("inplace")
     if op.in_place or flag is not None and flag.value:
         return _tensors_in(args[0], on) if args else on.tensors
     everything = [*args, *kwargs.values()]
@@ -265,6 +277,8 @@ def _tensors_in(var: Var, on: Operands) -> list[Var]:
 
 def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
+    if op.total:
+        return False
     if layout != FIXED or table.VALUE_CHECKED.search(op.stem):
         return True
     if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
@@ -273,11 +287,11 @@ def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
     return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
 
 
-def _keep_failure_exact(ex: Executor) -> None:
+def _keep_failure_exact(ex: Executor, op: Operation) -> None:
     """A graph that has written cannot restart, so its failure must need no handler or journal."""
-    reason = "an operation that can fail follows a write to an outer tensor"
-    handled = ex.may_catch()
-    if ex.trace.effects or handled and ex.trace.graph.wrote_outer:
+    reason = f"{op.name} can fail, and follows a write to an outer tensor"
+    handled = ex.may_catch_failure()
+    if len(ex.trace.effects) > ex.trace.private_effects or handled and ex.trace.graph.wrote_outer:
         raise Split("failure-after-write", reason)
     if handled:
         raise Break("failure-after-write", "a write to an outer tensor can fail half-way")

@@ -50,7 +50,12 @@ class Root:
     __slots__ = ("backend", "executor", "keep", "points", "settings", "start")
 
     def __init__(
-        self, shape: Shape, settings: Settings, backend: backends.Backend, executor: type[OpcodeExecutor], keep: Any
+        self,
+        shape: Shape,
+        settings: Settings,
+        backend: backends.Backend,
+        executor: type[OpcodeExecutor],
+        keep: Any,
     ) -> None:
         self.settings = settings
         self.backend = backend

@@ -90,7 +90,9 @@ class Entry:
         extra = [f"args[{index}]" for index in range(count - len(named))]
         names = ("<callee>", *named, *extra, *keywords)
         backend = self._backend or backends.resolve(flags.backend)
-        root = Root(executor.root_shape(count, keywords, names, place), flags, backend, self._executor, code)
+        root = Root(
+            executor.root_shape(count, keywords, names, place), flags, backend, self._executor, code
+        )
         for index, name in enumerate(names):
             for dim in self._free_sizes.get(name, ()):
                 root.start.history.expect_change((index, dim))

@@ -14,7 +14,7 @@ from sot.executor import Translation, exceptions, modes
 from sot.flags import IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
-from sot.report import StrictModeError, note
+from sot.report import StrictModeError, counters, note
 from sot.trace.codegen import Recording, Source, describe, generate
 from sot.trace.graph import build_graph
 
@@ -64,18 +64,24 @@ class Segment:
         return self.run(*state)
 
     def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
-        dynamic = self.recording.graph.dynamic
-        module = self.graph_module = build_graph(
-            source.nodes, source.inputs, source.outputs, dynamic
-        )
+        parts = source.nodes, source.inputs, source.outputs, self.recording.graph.dynamic
+        try:
+            module = self.graph_module = build_graph(*parts)
+        except Exception as error:
+            self._fault("building the graph", error)
+            return _restart
         if self.is_large:
+            counters.compiled += 1
             try:
                 return lowering.build(module, inputs, self.settings.ir_mode, self.backend)
             except Exception as error:
-                record = note("fault", "backend", f"the backend raised {error!r}", self.place)
-                if self.settings.strict:
-                    raise StrictModeError(str(record)) from error
+                self._fault("the backend", error)
         return lowering.build(module, inputs, IrMode.TORCH, backends.resolve("eager"))
+
+    def _fault(self, culprit: str, error: Exception) -> None:
+        record = note("fault", "backend", f"{culprit} raised {error!r}", self.place)
+        if self.settings.strict:
+            raise StrictModeError(str(record)) from error
 
     def _graph_failed(self, error: BaseException, generators: Any) -> int:
         """Called while `error` is being handled. The journal has not run."""
@@ -84,7 +90,7 @@ class Segment:
             setter(*args)
         if not isinstance(error, Exception) or isinstance(error, StrictModeError):
             raise
-        if not isinstance(error, CheckFailed):
+        if not isinstance(error, CheckFailed | _NoGraph):
             node = None if module is None else backends.blame(error, module)
             stubs = () if node is None else node.meta["stack"]
             if graph.wrote_outer and (node is None or stubs) or modes.has_saved_tensor_hooks():
@@ -101,3 +107,11 @@ class Segment:
         if symbol is None:
             return "a size inside the graph differs"
         return f"this no longer holds: {describe(symbol)[:300]}"
+
+
+class _NoGraph(Exception):
+    """Stands for a graph that could not be built."""
+
+
+def _restart(*inputs: Any) -> None:
+    raise _NoGraph

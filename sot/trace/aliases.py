@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sot.trace.symbols import CONST, Symbol
 from sot.trace.trace import Trace
-from sot.trace.values import Entries, Items, Var
+from sot.trace.values import TENSORS, Entries, Items, Var
 
 
 def guard_distinct(trace: Trace) -> None:
@@ -16,9 +16,12 @@ def guard_distinct(trace: Trace) -> None:
             readers[_family(var)].append(var)
         writers: defaultdict[int, list[Var]] = defaultdict(list)
         for var in trace.written.values():
-            writers[_family(var)].append(var)
+            if type(var.value) not in TENSORS:
+                writers[_family(var)].append(var)
         for family, written in writers.items():
             _guard_family(trace, written, readers[family])
+    if any(type(var.value) in TENSORS for var in trace.written.values()):
+        _all_distinct(trace, trace.grad_owners.values())
     for keyed in trace.keyed.values():
         _all_distinct(trace, keyed.values())
 

@@ -24,6 +24,9 @@ class TensorFacts:
     """For a source, which sizes are symbolic."""
     sizes: Any = None
     """The Vars of the sizes, once read."""
+    count: tuple[float, float] | None = None
+    """For a counter, its value at the start and what the graph has added."""
+    is_written: bool = False
 
 
 class Graph:
@@ -35,6 +38,10 @@ class Graph:
         self.dynamic = False
         self.wrote_outer = False
         """Whether running the segment again from its start would repeat a write."""
+        self.differentiable: list[Any] = []
+        """The Vars of the leaves that require grad: sources, and those that the graph makes."""
+        self.continues_history = False
+        """Whether it reads a tensor that autograd made before the segment."""
         self.generators: list[Tree] = []
         """The random generators that the graph draws from."""
         self.modes: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []

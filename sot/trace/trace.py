@@ -49,11 +49,15 @@ class Trace:
         self.graph = Graph()
         self.effects: list[Symbol] = []
         """The journal entries that write outer objects."""
+        self.private_effects = 0
+        """How many of them write something that only the traced frames can reach."""
         self.objects: dict[int, Var] = {}
         """Each outer object in use, by id."""
         self.written: dict[int, Var] = {}
         self.keyed: defaultdict[type, dict[int, Symbol]] = defaultdict(dict)
         """Outer objects whose identities served as keys."""
+        self.grad_owners: dict[int, Symbol] = {}
+        """The outer tensors whose `grad` was read or written."""
         self.holders: weakref.WeakValueDictionary[int, Var] = weakref.WeakValueDictionary()
         """The objects in which a virtual value was stored."""
         self.doubts = 0
@@ -80,8 +84,7 @@ class Trace:
 
     def load(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
         """A source: outer state, read from `owner`. Nothing is known about it yet."""
-        mark = key if type(key) in (str, int) else None
-        path = hash((form, owner.path, mark))
+        path = hash((form, owner.path, _mark(key)))
         return Var(value, Symbol(START, form, (owner, key), path), False)
 
     def require(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
@@ -203,7 +206,8 @@ class Trace:
             return var.known
         if kind not in SCALARS:
             raise Break("unknown-value", f"a {kind.__name__} is used as a plain value")
-        if kind in _MAY_VARY and self.history.varies(var.symbol.path, var.value):
+        is_rate = kind is float and var.symbol.args[1:] == ("lr",)  # as torch's optimizers name it
+        if is_rate or kind in _MAY_VARY and self.history.varies(var.symbol.path, var.value):
             var.symbolic = True
             return False
         self._expect(var)
@@ -300,10 +304,18 @@ class Trace:
 
     def forget(self) -> None:
         """Let go of every witness."""
+        self.graph.differentiable.clear()
         self.objects.clear()
         self.written.clear()
         self.lookups.clear()
         self.memo.clear()
+
+
+def _mark(key: Tree) -> Hashable:
+    """What names a key across traces."""
+    if type(key) is tuple:
+        return tuple(map(_mark, key))
+    return key.path if isinstance(key, Symbol) else key if type(key) in SCALARS else None
 
 
 def caught(function: Callable[..., Any], *args: Any) -> Exception | None:

@@ -1,0 +1,86 @@
+"""Counters: one-element CPU tensors to which the graph only adds whole numbers.
+
+An optimizer keeps its step in one, and reads it with `item`. The value follows from the one at the
+segment's start, so that read needs no break.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sot.executor.expressions import compute
+from sot.executor.table import Keywords
+from sot.executor.tensor_table import Operation
+from sot.trace.symbols import START, Constant, Node
+from sot.trace.trace import Trace
+from sot.trace.values import Var, literal
+
+_EXACT = 1 << 23
+"""Below this, float32 adds whole numbers without rounding."""
+_DTYPES = (torch.float32, torch.float64, torch.int64)
+
+
+def before_writes(written: list[Var]) -> None:
+    for var in written:
+        facts, tensor = var.contents, var.value
+        if not facts.is_written and var.symbol.stage == START and not tensor.ndim:
+            if tensor.is_cpu and tensor.dtype in _DTYPES:
+                facts.count = tensor.item(), 0
+        facts.is_written = True
+
+
+def note_writes(
+    trace: Trace, op: Operation, args: Sequence[Var], kwargs: Keywords, written: list[Var]
+) -> None:
+    if op.custom:
+        trace.memo["opaque write"] = True
+    for var in written:
+        if var.symbol.stage != START and var.contents.outer and var.value.numel() == 1:
+            trace.memo["opaque write"] = True
+        if var.contents.count is not None:
+            step = _increment(op, args, kwargs) if written.count(var) == 1 else None
+            start, added = var.contents.count
+            var.contents.count = None if step is None else (start, added + step)
+
+
+def _increment(op: Operation, args: Sequence[Var], kwargs: Keywords) -> int | None:
+    alpha = kwargs.get("alpha")
+    if op.stem != "add" or len(args) != 2 or len(kwargs) > (alpha is not None):
+        return None
+    step, symbol = args[1].value, args[1].symbol
+    if (
+        isinstance(symbol, Node)
+        and symbol.target is torch.tensor
+        and not args[1].contents.is_written
+    ):
+        step = symbol.args[0] if symbol.args else None
+    elif not args[1].known:
+        return None
+    is_whole = type(step) in (int, float) and abs(step) < 1 << 10 and step == int(step)
+    return int(step) if is_whole and (alpha is None or alpha.known and alpha.value == 1) else None
+
+
+def read(trace: Trace, tensor: Var) -> Var | None:
+    count = getattr(tensor.contents, "count", None)
+    if count is None or "opaque write" in trace.memo:
+        return None
+    start, added = count
+    if start + added != tensor.value.item() or not _is_countable(tensor.value):
+        return None
+    value = trace.load(start, "{0}.item()", tensor.symbol)
+    value.typed = value.symbolic = True
+    trace.guard("{1}({0})", tensor.symbol, Constant(_is_countable))
+    trace.keyed[torch.Tensor][id(tensor.value)] = tensor.symbol
+    trace.memo["counter", id(tensor.value)] = tensor
+    return compute(trace, operator.add, value, literal(added))
+
+
+def _is_countable(tensor: Any) -> bool:
+    """Whether sums are exact, and no other tensor can write its storage."""
+    value, storage = tensor.item(), tensor.untyped_storage()
+    return abs(value) < _EXACT and value == int(value) and _USERS(storage._cdata) == 2
+
+
+_USERS: Any = torch._C._storage_Use_Count  # type: ignore[attr-defined]

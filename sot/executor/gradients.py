@@ -1,0 +1,76 @@
+"""A tensor's `grad`, which is a field that the journal writes. The graph never touches it."""
+
+from typing import Any
+
+import torch
+
+from sot.executor.identity import is_none
+from sot.executor.table import unsupported
+from sot.executor.tensor_guards import facts_of
+from sot.trace.graph import FIXED
+from sot.trace.symbols import GRAPH, JOURNAL, Symbol
+from sot.trace.trace import Trace
+from sot.trace.values import NONE, TENSORS, Var
+
+
+def read(trace: Trace, tensor: Var) -> Var:
+    if not tensor.value.is_leaf or tensor.slots and "same" in tensor.slots:
+        raise unsupported("grad of a tensor that is not plainly a leaf")
+    slots = tensor.slots = tensor.slots or {}
+    found = slots.get("grad")
+    if found is None and tensor.symbol.stage != GRAPH:
+        trace.guard("{0}.is_leaf", tensor.symbol)
+        trace.grad_owners[id(tensor.value)] = tensor.symbol
+        trace.memo["owner", id(tensor.value)] = tensor
+        found = slots["grad"] = trace.load(tensor.value.grad, "{0}.grad", tensor.symbol)
+    return found or NONE
+
+
+def assign(trace: Trace, tensor: Var, value: Var) -> None:
+    read(trace, tensor)
+    if not is_none(trace, value):
+        if trace.use(value) not in TENSORS or value.value is tensor.value:
+            raise unsupported("setting grad to this")
+        layouts = facts_of(trace, tensor).layout, facts_of(trace, value).layout
+        if _kind(value.value) != _kind(tensor.value) or layouts[0] != FIXED and layouts[1] == FIXED:
+            raise unsupported("setting grad to a tensor of another kind")
+    assert tensor.slots is not None
+    tensor.slots["grad"], tensor.value.grad = value, value.value
+    if tensor.symbol.stage == GRAPH:
+        entry = Symbol(JOURNAL, "{0}.grad = {1}", (tensor.symbol, value.symbol))
+        tensor.symbol.writes = [*(tensor.symbol.writes or ()), entry]
+        return
+    # Only the last write counts, so that a gradient which is used up is no output of the graph.
+    entry = trace.memo.get(("grad", id(tensor.value)))
+    if entry is None:
+        trace.memo["grad", id(tensor.value)] = trace.write(tensor, "{0}.grad = {1}", value.symbol)
+    else:
+        later = trace.write(tensor, entry.form, value.symbol)
+        trace.effects.remove(entry)
+        trace.memo["grad", id(tensor.value)] = later
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def is_unhooked_leaf(tensor: Any) -> bool:
+    return tensor.is_leaf and not tensor._backward_hooks
+
+
+def accumulates_plainly(tensor: Any) -> bool:
+    """Whether a backward pass does nothing to this tensor but add to its `grad`."""
+    if not tensor.is_leaf or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        return False
+    if tensor._use_count() == 1:
+        return True
+    # Something keeps its accumulator alive, and may have hooked that. C++ hooks cannot be seen.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False
+    with torch.enable_grad():
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
+    for register in (accumulator.register_hook, accumulator.register_prehook):
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref() or ()) > 1:
+                return False
+    return True
