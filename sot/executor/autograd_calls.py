@@ -12,7 +12,6 @@ from sot.executor import autograd_polyfills, gradients, mappings, modes, tensors
 from sot.executor.fields import instance_dict, lookup
 from sot.executor.identity import is_none
 from sot.executor.sequences import items_of, make_tuple
-from sot.executor.tensor_table import describe
 from sot.executor.table import (
     NO_KEYWORDS,
     Executor,
@@ -23,8 +22,9 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.executor.tensor_guards import facts_of
-from sot.trace.signals import Break
+from sot.executor.tensor_table import describe
 from sot.trace.graph import FIXED
+from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, TRUE, Var

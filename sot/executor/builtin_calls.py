@@ -15,13 +15,11 @@ from sot.executor.fields import special
 from sot.executor.identity import boolean, is_none
 from sot.executor.iterators import direct_items, ensure_iterable, start
 from sot.executor.operators import binary
-from sot.executor.pure import is_plain, pure
-from sot.executor.sequences import items_of, make_list, make_tuple
+from sot.executor.pure import pure
+from sot.executor.sequences import items_of, make_tuple
 from sot.executor.table import (
-    NO_KEYWORDS,
     Executor,
     Result,
-    alias,
     kind_of,
     methods,
     native,

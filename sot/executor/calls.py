@@ -38,7 +38,7 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
     value, slots = callee.value, callee.slots
     if kind is types.MethodType or callee.symbol.stage == JOURNAL and slots and "__func__" in slots:
         owner = field(trace, callee, "__self__")
-        return call(ex, field(trace, callee, "__func__"), [owner, *args], kwargs)
+        return ex.call(field(trace, callee, "__func__"), [owner, *args], kwargs)
     if kind in C_METHODS:
         if not args:
             raise Break("error", "a C method gets no object")
@@ -55,26 +55,26 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
     if kind is types.FunctionType:
         if (inner := shielded(value)) is not None:
             trace.fix(callee)
-            return call(ex, trace.constant(inner), args, kwargs)
+            return ex.call(trace.constant(inner), args, kwargs)
         ex.push(make_frame(trace, callee, args, kwargs))
         return None
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
         return _call_bound(ex, callee, args, kwargs)
     if issubclass(kind, Traced):
-        return call(ex, trace.constant(polyfills.call_inlined), [callee, *args], kwargs)
+        return ex.call(trace.constant(polyfills.call_inlined), [callee, *args], kwargs)
     method = special(trace, callee, "__call__")
     if method is None or kind in C_METHODS or kind is types.ClassMethodDescriptorType:
         raise _unknown(value)
     if type(method.value) is not types.FunctionType and id(method.value) not in HANDLERS:
         raise unsupported(f"calling a {kind_of(callee)}")
-    return call(ex, method, [callee, *args], kwargs)
+    return ex.call(method, [callee, *args], kwargs)
 
 
 def call_special(ex: Executor, method: Var | None, *args: Var) -> Result:
     """Call what a type defines as a special method. `args` begin with the instance."""
     if method is None or type(method.value) not in (types.FunctionType, *C_METHODS):
         raise unsupported(f"this operation on a {kind_of(args[0])}")
-    return call(ex, method, args, NO_KEYWORDS)
+    return ex.call(method, args, NO_KEYWORDS)
 
 
 def is_python(method: Var | None) -> bool:
@@ -130,15 +130,15 @@ def _operate(
 def _call_bound(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
     """Call a C method that was bound before the segment began."""
     trace, real = ex.trace, callee.value
-    if callee.known or callee.fresh:
+    if callee.known or callee.fresh or real.__self__ is None:
         raise _unknown(real)
     name, owner = real.__name__, field(trace, callee, "__self__")
     trace.guard("{0}.__name__ == {1}", callee.symbol, name)
     for base in mro_of(trace, trace.type_of(owner)):
         method = class_namespace(base.value).get(name)
-        if type(method) in C_METHODS and method.__get__(owner.value) == real:
+        if type(method) in C_METHODS and method.__get__(owner.value, base.value) == real:
             found = lookup(trace, base, name)
             assert found is not None
-            trace.guard("{0} == {1}.__get__({2})", callee.symbol, found.symbol, owner.symbol)
-            return call(ex, found, [owner, *args], kwargs)
+            trace.guard("{0} == {1}.__get__({2}, type({2}))", callee.symbol, found.symbol, owner.symbol)
+            return ex.call(found, [owner, *args], kwargs)
     raise _unknown(real)

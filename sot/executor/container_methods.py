@@ -23,7 +23,6 @@ from sot.executor.sequences import (
     make_tuple,
 )
 from sot.executor.table import (
-    NO_KEYWORDS,
     Executor,
     Result,
     methods,

@@ -16,6 +16,7 @@ from sot.executor.frames import Frame, Mode, is_tracer_file
 from sot.executor.opcodes import STEPS
 from sot.executor.shapes import Shape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
+from sot.executor.tensor_table import Operation as TensorOperation
 from sot.flags import Settings
 from sot.instructions import Op
 from sot.report import Place, StrictModeError, note
@@ -246,9 +247,22 @@ class OpcodeExecutor:
     def may_catch(self) -> bool:
         return any(f.current.handler is not None or f.generator is not None for f in self.frames)
 
-    def may_catch_failure(self) -> bool:
-        """Whether a handler could see an operator's error. No polyfill's catches one."""
-        return any(f.current.handler is not None and not f.trusted for f in self.frames)
+    def operate(
+        self, op: TensorOperation, function: Any, args: list[Any], kwargs: Any, written: list[Var]
+    ) -> Any:
+        """Run a tensor operation on the witnesses."""
+        return function(*args, **kwargs)
+
+    def keep_failure_exact(self, op: TensorOperation) -> None:
+        """A graph that has written cannot restart, so a failure must need no handler or journal."""
+        trace = self.trace
+        # No polyfill's handler catches an operator's error.
+        handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
+        if len(trace.effects) > trace.private_effects or handled and trace.graph.wrote_outer:
+            reason = f"{op.name} can fail, and follows a write to an outer tensor"
+            raise Split("failure-after-write", reason)
+        if handled:
+            raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
 
     def call_stack(self) -> tuple[exceptions.Stub, ...]:
         return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])

@@ -77,6 +77,7 @@ def _is_empty(owner: object, descriptor: Any) -> bool:
 
 def set_member(trace: Trace, owner: Var, descriptor: Var, key: Any, value: Var | None) -> None:
     assert owner.slots is not None
+    trace.touch(owner, (descriptor, key))
     if value is None:
         descriptor.value.__delete__(owner.value)
         trace.write(owner, "{1}.__delete__({0})", descriptor.symbol)
@@ -119,8 +120,10 @@ def bind(function: Var, owner: Var) -> Var:
     """A method of `owner`. `function` is typed, and is a C method or any Python callable."""
     kind = type(function.value)
     if kind is types.MethodDescriptorType or kind is types.WrapperDescriptorType:
-        value = function.value.__get__(owner.value)
-        symbol = Symbol(JOURNAL, "{0}.__get__({1})", (function.symbol, owner.symbol))
+        if owner.value is None:
+            raise unsupported("a method of None")
+        value = function.value.__get__(owner.value, type(owner.value))
+        symbol = Symbol(JOURNAL, "{0}.__get__({1}, type({1}))", (function.symbol, owner.symbol))
     elif kind is types.ClassMethodDescriptorType:
         value = function.value.__get__(None, owner.value)
         symbol = Symbol(JOURNAL, "{0}.__get__(None, {1})", (function.symbol, owner.symbol))

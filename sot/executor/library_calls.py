@@ -29,7 +29,7 @@ from sot.instructions import semantics
 from sot.trace.signals import Break
 from sot.trace.symbols import START, Constant, Symbol
 from sot.trace.trace import Trace, values_of
-from sot.trace.values import DONE, NONE, SCALARS, TENSORS, Var, literal
+from sot.trace.values import DONE, NONE, TENSORS, Var, literal
 
 Function = Callable[..., Any]
 _ZERO, _ONE = literal(0), literal(1)

@@ -242,6 +242,7 @@ def is_filled(trace: Trace, var: Var) -> bool:
 def note_write(trace: Trace, var: Var, key: Var, value: Var | None) -> None:
     """Update the Vars for a store, or a removal, that is about to happen."""
     plain = key_of(trace, key)[0]
+    trace.touch(var, key)
     entries: Entries = var.contents
     present = base_of(var).__contains__(var.value, plain)
     if entries.written is None:

@@ -9,7 +9,6 @@ from typing import Any
 from sot.executor import exceptions, fields, mappings, polyfills, virtuals
 from sot.executor.attributes import get_attribute
 from sot.executor.binding import make_function
-from sot.executor.calls import call
 from sot.executor.expressions import compute
 from sot.executor.frames import Frame, Generator, Mode
 from sot.executor.identity import boolean, is_none, same
@@ -193,7 +192,7 @@ def _invoke(
         if function is _GETATTR:
             result = get_attribute(ex, args[0], args[1].value)
         else:
-            result = call(ex, function, args, kwargs)
+            result = ex.call(function, args, kwargs)
     except Exception as error:
         ex.stop_at(ex.fault(error), pops, Operation(function, args, kwargs))
     except Break as stop:

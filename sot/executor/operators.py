@@ -13,10 +13,9 @@ from sot.executor.calls import call_special, is_python
 from sot.executor.classes import inherits, is_class
 from sot.executor.expressions import compute
 from sot.executor.fields import field, special
-from sot.executor.frames import ITERATORS, View
 from sot.executor.identity import boolean, same, subject_of
 from sot.executor.iterators import ensure_iterable
-from sot.executor.pure import NotPlain, is_plain, pure
+from sot.executor.pure import is_plain, pure
 from sot.executor.sequences import items_of, make_like, make_tuple
 from sot.executor.table import (
     HANDLERS,
@@ -33,7 +32,7 @@ from sot.executor.table import (
 )
 from sot.executor.tensor_table import describe
 from sot.trace.signals import Break
-from sot.trace.values import FALSE, IMMUTABLES, NONE, SCALARS, TENSORS, TRUE, Var, literal
+from sot.trace.values import FALSE, IMMUTABLES, SCALARS, TENSORS, TRUE, Var, literal
 
 Function = Callable[..., Any]
 

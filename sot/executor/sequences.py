@@ -164,6 +164,7 @@ def item_at(trace: Trace, var: Var, index: Var) -> Var:
 
 
 def append(trace: Trace, var: Var, item: Var) -> None:
+    trace.touch(var)
     items: Items = var.contents
     base = base_of(var)
     if items.all is not None:
@@ -187,6 +188,7 @@ def edit(trace: Trace, method: Callable[..., Any], var: Var, *args: Any) -> Any:
     An argument is a Var to store, a list of them, or a plain index or slice.
     """
     found = items_of(trace, var)
+    trace.touch(var, method)
     try:
         result = method(found, *args)
     except (IndexError, ValueError, OverflowError):

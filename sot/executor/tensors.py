@@ -15,7 +15,7 @@ from sot.executor.table import Executor, Keywords, kind_of, unsupported
 from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
-from sot.trace.signals import Break, Split
+from sot.trace.signals import Break
 from sot.trace.symbols import Node, Tree
 from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
@@ -100,12 +100,12 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
     if (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout):
-        _keep_failure_exact(ex, op)
+        ex.keep_failure_exact(op)
     checks_rank = _rank_may_change(op, operands)
     if checks_rank:
         graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
     counters.before_writes(written)
-    result = _run(trace, op, function, args, kwargs, operands)
+    result = _run(ex, op, function, args, kwargs, operands, written)
     node = Node(op.target, trees, keywords)
     _validate(trace, op, result, layout, bool(written))
     node.place = ex.place()
@@ -128,19 +128,25 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
 
 
 def _run(
-    trace: Trace, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords, on: Operands
+    ex: Executor,
+    op: Operation,
+    function: Any,
+    args: Sequence[Var],
+    kwargs: Keywords,
+    on: Operands,
+    written: list[Var],
 ) -> Any:
     values = [arg.value for arg in args]
     keywords = {name: value.value for name, value in kwargs.items()}
     random = op.custom or table.RANDOM.search(op.stem)
     before = modes.generator_states(on.generators) if random else None
     try:
-        result = function(*values, **keywords)
+        result = ex.operate(op, function, values, keywords, written)
     except Exception as error:
         stop = Break("tensor-error", f"{op.name} raised {type(error).__name__} while tracing")
         raise stop.after(True, error.with_traceback(None)) from None
     if before is not None:
-        modes.note_draws(trace, before, on.generators)
+        modes.note_draws(ex.trace, before, on.generators)
     return result
 
 
@@ -285,16 +291,6 @@ def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
         return False
     # An accelerator reports a bad index later, and fatally, so no handler could tell.
     return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
-
-
-def _keep_failure_exact(ex: Executor, op: Operation) -> None:
-    """A graph that has written cannot restart, so its failure must need no handler or journal."""
-    reason = f"{op.name} can fail, and follows a write to an outer tensor"
-    handled = ex.may_catch_failure()
-    if len(ex.trace.effects) > ex.trace.private_effects or handled and ex.trace.graph.wrote_outer:
-        raise Split("failure-after-write", reason)
-    if handled:
-        raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
 
 
 def _rank_may_change(op: Operation, on: Operands) -> bool:

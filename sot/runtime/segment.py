@@ -1,4 +1,4 @@
-"""A cached segment. Its source is generated when it is first looked up, its graph when first hit."""
+"""A cached segment. Its source is made when it is first looked up, its graph when first hit."""
 
 import linecache
 import weakref

@@ -269,6 +269,9 @@ class Trace:
         var.slots = {"owner": owner}
         return var
 
+    def touch(self, var: Var, key: Any = None) -> None:
+        """Called just before an object is written, for a trace that undoes its writes."""
+
     def write(self, target: Var, form: str, *args: Tree) -> Symbol:
         """Journal a write to `target`, which is field 0 of `form`."""
         symbol = target.symbol

@@ -79,7 +79,7 @@ class Var:
         self.symbolic = False
         """Whether this is a scalar that is left free."""
         self.virtual = False
-        """Whether the witness is a stand-in for an iterator that the executor runs, or holds one."""
+        """Whether the witness stands in for an iterator that the executor runs, or holds one."""
         self.cls: Var | None = None
         self.slots: dict[Any, Var | None] | None = None
         """The fields read or written so far. None marks an empty one."""
