@@ -14,7 +14,7 @@ from lowering_harness import LOWERED, Spy, compare, graph_of, leaf, node, refusa
 
 from sot import report
 from sot.backends import blame, resolve
-from sot.flags import IrMode
+from sot.flags import IrMode, strict_mode_guard
 from sot.ir.checks import CheckFailed, check
 from sot.ir.lowering import build, program
 from sot.private_torch import set_grad_enabled
@@ -289,10 +289,15 @@ def count(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand(())
 
 
+def shifted(x):
+    return x + torch.rand(()).item()
+
+
 UNLOWERABLE = {
     "data-dependent size": lambda x: x[x > 0],
     "host read": lambda x: x[x.argmax()],
     "custom operator": lambda x: torch.ops.dy2st_lowering.count(x),
+    "unknown function": lambda x: node(x, shifted, x),
     "new leaf": lambda x: node(x, torch.ones, 2, requires_grad=True),
     "flag": lambda x: x.requires_grad_(),
     "tensors as data": lambda x: node(x, torch.tensor, [x[0], x[1]]),
@@ -324,7 +329,8 @@ def test_many_refusals_need_no_deep_stack():
 def test_unusual_calls_run_at_torch_level(mode):
     def scenario(run):
         batched = torch.vmap(run)(torch.ones(3, 2))
-        return run(torch.eye(2).to_sparse()), batched
+        lazy = [run(x) for x in (torch.ones(2) * 1j, (torch.ones(2) * 1j).conj())]
+        return run(torch.eye(2).to_sparse()), batched, lazy
 
     compare(lambda x: (x * 2,), scenario, mode, refused=2)
     assert "torch.func" in refusals()[0]
@@ -334,8 +340,11 @@ def test_a_backend_that_raises_is_reported():
     def broken(module, inputs):
         raise ValueError("no compiler")
 
-    compare(classify, train_classifier, IrMode.ATEN, backend=broken)
-    assert [record.code for record in report.stats().records] == ["compiler-failed"]
+    with strict_mode_guard(False):
+        compare(classify, train_classifier, IrMode.ATEN, backend=broken)
+    assert [record.code for record in report.stats().records] == ["backend"]
+    with pytest.raises(report.StrictModeError, match="no compiler"):
+        train_classifier(build(graph_of(classify), [], IrMode.ATEN, broken))
 
 
 @each_mode

@@ -75,6 +75,19 @@ def test_gradient_penalty_joins_the_loss(mode):
     compare(lambda x, w: (((x * w).sin() * w).exp(),), scenario, mode)
 
 
+def test_differentiating_inside_the_graph(mode):
+    def function(x, w):
+        hidden = x * w
+        slope = node(x, grad, (hidden.sin().sum(),), (hidden,), create_graph=True)[0]
+        return (slope.square().sum(),)
+
+    def scenario(run):
+        w = leaf(3)
+        return grad(run(torch.randn(3), w), w)
+
+    assert "cos" in compare(function, scenario, mode, refused=1).targets("backward")
+
+
 @pytest.mark.parametrize("view", [False, True])
 def test_one_output_feeds_another(mode, view):
     def function(x):

@@ -23,6 +23,11 @@ _UNSEEN = frozenset(
 _CHECKED_ONLY_FOR_REAL = frozenset(
     "one_hot quantile nanquantile ctc_loss istft fake_quantize_per_channel_affine".split()
 )
+# Where functions come from that do nothing but call operators, or compute on the host.
+_MODULES = frozenset(
+    """torch torch._C torch._tensor torch._jit_internal torch.functional torch.nn.functional
+    builtins math operator _operator sot.ir.checks""".split()
+)
 
 
 class Cut(Exception):
@@ -114,18 +119,23 @@ def _call(target: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _check(node: Node, by_rules: bool) -> None:
     """Refuse, before it runs on fake tensors, a call whose effects a trace would miss."""
-    target = node.target
+    if node.target is torch.autograd.grad:
+        raise Unlowerable("has autograd's engine call the backward graphs")
     if call_name(node) in _UNSEEN:
         raise Unlowerable("works on a tensor's bookkeeping")
     if call_name(node).partition(".")[0] in _CHECKED_ONLY_FOR_REAL:
         raise Unlowerable("checks a tensor's values on the host")
+    if not _is_traceable(node.target, by_rules):
+        raise Unlowerable("is not one of torch's own operators")
+
+
+def _is_traceable(target: Any, by_rules: bool) -> bool:
     if isinstance(target, private_torch.OperatorPacket):
-        overloads = [getattr(target, name) for name in target.overloads()]
-    else:
-        overloads = [target] if isinstance(target, private_torch.Operator) else []
-    for op in overloads:
-        if op.namespace != "aten" and not (by_rules and prims.has_rule(op)):
-            raise Unlowerable("is not one of torch's own operators")
+        return all(_is_traceable(getattr(target, name), by_rules) for name in target.overloads())
+    if isinstance(target, private_torch.Operator):
+        return target.namespace == "aten" or (by_rules and prims.has_rule(target))
+    module = getattr(getattr(target, "__objclass__", target), "__module__", None) or ""
+    return isinstance(target, str) or module in _MODULES or module.startswith("torch._C.")
 
 
 def _check_constants(fragment: fragments.Fragment, arguments: list[Any]) -> None:

@@ -9,10 +9,12 @@ import torch
 
 from sot import private_torch
 from sot.ir.lowering import private
+from sot.ir.plan import leaves, tensors_in
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _CONSTANTS = (
-    *(int, bool, str, type(None), type(Ellipsis)),
+    *(int, float, complex, bool, str, slice, type(None), type(Ellipsis)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 
@@ -59,7 +61,7 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_strided(tensor)
+    return type(tensor) in _TENSORS and is_strided(tensor)
 
 
 class Modes(NamedTuple):
@@ -103,35 +105,45 @@ def constant_key(value: Any) -> tuple[Any, Any]:
     return type(value), repr(value) if isinstance(value, float | complex | slice) else value
 
 
-def describe(inputs: Sequence[Any], grad: bool) -> Hashable:
-    """Return a key under which calls can share a lowered graph. It holds no input."""
+def describe(inputs: Sequence[Any]) -> Hashable:
+    """Return a key under which calls can share a lowered graph. It holds no input.
+
+    Whatever `check_call` looks at is part of it, so only a new key needs checking.
+    """
     storages: dict[int, int] = {}
-    needs_gradient = has_inference_tensor = False
 
     def one(value: Any) -> Hashable:
-        nonlocal needs_gradient, has_inference_tensor
+        if type(value) in _TENSORS:
+            try:
+                storage = storages.setdefault(private.storage_identity(value), len(storages))
+                kind = value.dtype, value.device, value.requires_grad, private.tensor_kind(value)
+                return value.shape, value.stride(), kind, storage
+            except RuntimeError:  # it has no storage or no strides
+                return None
+        if isinstance(value, list | tuple):
+            return type(value), *map(one, value)
+        return constant_key(value) if type(value) in _CONSTANTS else id(type(value))
+
+    return one(inputs), private_torch.interposed_mode(), _is_autograd_watched()
+
+
+def check_call(inputs: Sequence[Any], modes: Modes) -> None:
+    """Raise `Unlowerable` if no call with this key can be lowered."""
+    if mode := private_torch.interposed_mode():
+        raise Unlowerable(f"runs under {mode}")
+    for value in leaves(inputs):
         if isinstance(value, torch.Tensor):
             if not is_plain(value):
                 raise Unlowerable("has an input that is not a plain, strided tensor")
-            needs_gradient |= value.requires_grad
-            has_inference_tensor |= value.is_inference()
-            storage = storages.setdefault(private.storage_identity(value), len(storages))
-            kind = value.dtype, value.device, value.requires_grad
-            return value.shape, value.stride(), kind, storage
-        if isinstance(value, list | tuple):
-            return type(value), *map(one, value)
-        if isinstance(value, torch.Generator):
-            return torch.Generator
-        if type(value) in (*_CONSTANTS, float, complex):
-            return constant_key(value)
-        raise Unlowerable(f"has a {type(value).__name__} as an input")
-
-    if mode := private_torch.interposed_mode():
-        raise Unlowerable(f"runs under {mode}")
-    key = one(inputs)
-    if grad and needs_gradient:
-        if private.has_saved_tensor_hooks() or torch.is_anomaly_enabled():
+        elif type(value) not in (*_CONSTANTS, torch.Generator):
+            raise Unlowerable(f"has a {type(value).__name__} as an input")
+    tensors = tensors_in(inputs)
+    if modes.grad and any(tensor.requires_grad for tensor in tensors):
+        if _is_autograd_watched():
             raise Unlowerable("runs under saved-tensor hooks or anomaly detection")
-        if has_inference_tensor:
+        if any(tensor.is_inference() for tensor in tensors):
             raise Unlowerable("mixes inference tensors with gradients")
-    return key
+
+
+def _is_autograd_watched() -> bool:
+    return private.has_saved_tensor_hooks() or torch.is_anomaly_enabled()

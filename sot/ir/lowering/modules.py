@@ -8,11 +8,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn import Module
 
-from sot.flags import IrMode
+from sot.flags import STRICT_MODE, IrMode
 from sot.ir.lowering import private
 from sot.ir.source import blame
 from sot.ir.subgraph import Subgraph, to_function
-from sot.report import logger, note
+from sot.report import Place, StrictModeError, logger, note
 
 Run = Callable[..., tuple[Any, ...]]
 Backend = Callable[[GraphModule, list[Any]], Run]
@@ -38,6 +38,12 @@ def to_module(subgraph: Subgraph, ir_mode: IrMode, role: str, dynamic: bool = Fa
     module = GraphModule(Module(), graph, role.capitalize())
     module.meta.update(dynamic=dynamic, ir_mode=ir_mode, role=role)
     return module
+
+
+def report_fault(culprit: str, error: Exception, place: Place | None) -> None:
+    record = note("fault", culprit, f"the {culprit} raised {error!r}", place)
+    if STRICT_MODE.get():
+        raise StrictModeError(str(record)) from error
 
 
 class Compiled:
@@ -72,7 +78,6 @@ class Compiled:
             self._run = self._backend(module, list(inputs))
         except Exception as error:
             # Earlier parts of the segment have run, so it is too late to give up.
-            reason = f"the backend raised {type(error).__name__}: {error}"
-            note("refusal", "compiler-failed", reason, subgraph.place)
+            report_fault("backend", error, subgraph.place)
             self._run = to_function(subgraph)
         return self._run

@@ -48,6 +48,10 @@ class Lowering:
         else:
             run = self._compiled(_whole(graph), self.role)
 
+        are_operands = all(isinstance(value, torch.Tensor) for value in inputs)
+        if are_operands and template == list(map(Output, range(len(template)))):
+            return run
+
         def call(*inputs: Any) -> tuple[Any, ...]:
             results = run(*aten.operands_in(inputs))
             return tuple(

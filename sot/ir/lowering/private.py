@@ -10,6 +10,7 @@ _C: Any = torch._C
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 autocast_off = _C._DisableAutocast
 any_autocast = _C._is_any_autocast_enabled
+storage_identity = _C._storage_address
 shares_storage = _C._is_alias_of
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -22,8 +23,9 @@ def fake_mode() -> AbstractContextManager[Any]:
     return FakeTensorMode(allow_fallback_kernels=False)
 
 
-def storage_identity(tensor: torch.Tensor) -> int:
-    return int(_C._storage_address(tensor))
+def tensor_kind(tensor: torch.Tensor) -> int:
+    """One number for layout, lazy conjugation, being a wrapper or an inference tensor, and more."""
+    return _C._dispatch_keys(tensor).raw_repr()
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -11,15 +11,15 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from sot.flags import STRICT_MODE, IrMode
+from sot.flags import IrMode
 from sot.ir.checks import CheckFailed
 from sot.ir.lowering.aten import Cut, call_name
-from sot.ir.lowering.layouts import Modes, Unlowerable, describe
-from sot.ir.lowering.modules import Backend, Compiled, Run, to_module
+from sot.ir.lowering.layouts import Modes, Unlowerable, check_call, describe
+from sot.ir.lowering.modules import Backend, Compiled, Run, report_fault, to_module
 from sot.ir.lowering.passes import Lowering
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.subgraph import Subgraph, substitute, to_function
-from sot.report import StrictModeError, note
+from sot.report import note
 
 MOST_KEYS = 16
 _MOST_SIGHTINGS = 2048
@@ -71,19 +71,21 @@ class _Stage:
             return None
         if self._kept:
             return self._at_torch_level
-        pairs = zip(self.subgraph.inputs, inputs, strict=True)
-        if floats := [node for node, value in pairs if type(value) is float]:
+        if float in map(type, inputs):
+            pairs = zip(self.subgraph.inputs, inputs, strict=True)
+            floats = [node for node, value in pairs if type(value) is float]
             users = [n for n in self.subgraph.nodes if any(f in n.all_input_nodes for f in floats)]
             self._refuse(dict.fromkeys(users, "takes a float that changes"))
             return None
         modes = Modes.current()
-        try:
-            key = modes, describe(inputs, modes.grad)
-        except Unlowerable as refusal:
-            return self._pass_over(f"the graph {refusal}")
+        key = modes, describe(inputs)
         return self._lowered.get(key) or self._lower_if_due(key, inputs, modes)
 
     def _lower_if_due(self, key: Hashable, inputs: Sequence[Any], modes: Modes) -> Run | None:
+        try:
+            check_call(inputs, modes)
+        except Unlowerable as refusal:
+            return self._pass_over(f"the graph {refusal}")
         if len(self._lowered) >= MOST_KEYS:
             return self._pass_over(f"the graph has been lowered for {MOST_KEYS} layouts already")
         if self._dynamic and self._lowered and hash(key) not in self._seen:
@@ -99,10 +101,7 @@ class _Stage:
             self._refuse(cut.reasons)
             return None
         except Exception as error:
-            reason = f"lowering raised {type(error).__name__}: {error}"
-            record = note("fault", "lowering", reason, self.subgraph.place)
-            if STRICT_MODE.get():
-                raise StrictModeError(str(record)) from error
+            report_fault("lowering", error, self.subgraph.place)
             run = self._at_torch_level
         return self._lowered.setdefault(key, run)
 
