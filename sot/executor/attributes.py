@@ -1,5 +1,6 @@
 """Python's attribute protocol: descriptors, hooks, classes, modules and `super`."""
 
+import builtins
 import collections
 import contextvars
 import functools
@@ -22,7 +23,7 @@ from sot.executor.fields import (
 from sot.executor.sequences import item_at, make_tuple
 from sot.executor.table import NO_KEYWORDS, Executor, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
-from sot.trace.signals import Break
+from sot.trace.signals import Abandon, Break
 from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
 from sot.trace.values import DONE, IMMUTABLES, NONE, Var, literal
@@ -283,6 +284,8 @@ def assign(ex: Executor, owner: Var, name: str, value: Var | None) -> Result:
     if attribute is not None and type(attribute.value) not in IMMUTABLES:
         if _setter(trace, attribute) is not None:
             return _assign_through(ex, attribute, owner, value)
+    if owner.value is builtins:
+        raise Abandon("interpreter-setting", "this changes a builtin")
     is_class = issubclass(type(owner.value), type)
     if is_class and (name.startswith("__") or owner.value.__flags__ & 1 << 8):
         raise unsupported("changing a special attribute of a class")

@@ -11,7 +11,7 @@ from sot.executor.frames import Frame, is_tracer_file
 from sot.executor.sequences import items_of, make_tuple
 from sot.executor.table import Keywords
 from sot.instructions import Program, decode
-from sot.trace.signals import Break, Fallback
+from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, NULL, Var, literal
 
@@ -55,7 +55,10 @@ def make_frame(trace: Trace, function: Var, args: Sequence[Var], kwargs: Keyword
     slots = _bind(trace, function, program, args, kwargs)
     if cells:
         slots[-len(cells) :] = cells
-    return Frame(program, scope, slots)
+    frame = Frame(program, scope, slots)
+    if program.code.co_flags & inspect.CO_GENERATOR:
+        frame.names = [field(trace, function, name) for name in ("__name__", "__qualname__")]
+    return frame
 
 
 def _examine(trace: Trace, function: Var) -> tuple[Program, Var, list[Var]]:
@@ -66,6 +69,8 @@ def _examine(trace: Trace, function: Var) -> tuple[Program, Var, list[Var]]:
     ours = function.known and is_tracer_file(code.co_filename)
     if not ours:
         trace.use(field(trace, function, "__code__"))
+    if code.co_name == "set_trace" and "pdb" in code.co_filename:
+        raise Abandon("interpreter-setting", "a debugger starts here")
     reason = callees.why_not_traced(real)
     if reason is not None:
         raise Break("not-traced", reason)

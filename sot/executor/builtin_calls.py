@@ -1,6 +1,7 @@
 """The functions and types of `builtins` that are not containers or operators."""
 
 import builtins
+import inspect
 import operator
 import sys
 import types
@@ -18,6 +19,7 @@ from sot.executor.operators import binary
 from sot.executor.pure import pure
 from sot.executor.sequences import items_of, make_tuple
 from sot.executor.table import (
+    HANDLERS,
     Executor,
     Result,
     kind_of,
@@ -26,8 +28,9 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
+from sot.executor.tensor_table import operation_of
 from sot.instructions import semantics
-from sot.trace.signals import Break, Fallback
+from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import DONE, FALSE, NONE, SCALARS, TENSORS, Var, literal
 
@@ -38,9 +41,28 @@ _ZERO, _ONE = literal(0), literal(1)
 # Frames
 
 
-@native(locals, eval, exec, breakpoint, sys._getframe)
+@native(sys.settrace, sys.setrecursionlimit, breakpoint)
+def _needs_interpreter(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
+    raise Abandon("interpreter-setting", "this changes how CPython runs frames")
+
+
+@native(sys._getframe)
+def _get_frame(ex: Executor, depth: Var = _ZERO) -> Var:
+    if ex.trace.use(depth) is int and ex.trace.pin(depth) > 0:
+        raise Break("frame-inspection", "this call looks at an outer frame")
+    return _needs_frame(ex)
+
+
+@native(locals, inspect.currentframe, inspect.stack)
 def _needs_frame(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
     raise Fallback("frame-inspection", "this call looks at its caller's frame")
+
+
+@native(eval, exec)
+def _evaluate(ex: Executor, source: Var, scope: Var = NONE, /, *args: Var, **kwargs: Var) -> Var:
+    if is_none(ex.trace, scope):
+        return _needs_frame(ex)
+    raise unsupported("running source text")
 
 
 @native(dir)
@@ -354,6 +376,10 @@ def _zip(ex: Executor, *iterables: Var, strict: Var = FALSE) -> Result:
 
 @native(map)
 def _map(ex: Executor, function: Var, iterable: Var, *more: Var) -> Result:
+    if ex.trace.use(function) is types.BuiltinFunctionType and function.known:
+        known = id(function.value) in HANDLERS or operation_of(function.value) is not None
+        if not known or function.value is id:
+            raise unsupported(f"mapping {function.value.__name__}")
     return start_on(ex, adapters.Map, function, iterable, *more, iterables=slice(1, None))
 
 

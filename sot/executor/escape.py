@@ -14,7 +14,7 @@ from sot.executor.frames import ITERATORS, Adapter, Frame, Walk
 from sot.executor.virtuals import real_iterator
 from sot.trace.graph import TensorFacts
 from sot.trace.symbols import GRAPH, Constant
-from sot.trace.trace import Trace
+from sot.trace.trace import Trace, living
 from sot.trace.values import Entries, Items, Var, literal
 
 Group = dict[int, Var]
@@ -99,7 +99,7 @@ def _can_carry(var: Var, parents: list[Var], is_root: bool, escaped: Group) -> b
 
 def is_exposed(trace: Trace, frames: list[Frame], iterator: Var) -> bool:
     """Whether an iterator has escaped, or could reach itself and so escape while it runs."""
-    holders = [var for var in trace.holders.values() if not _belongs_to_adapter(var)]
+    holders = [var for var in living(trace.holders) if not _belongs_to_adapter(var)]
     if id(iterator) not in reach(trace, holders):
         return False
     if id(iterator) in reach(trace, children(iterator)):

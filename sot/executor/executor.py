@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -22,8 +22,9 @@ from sot.instructions import Op
 from sot.report import Place, StrictModeError, note
 from sot.trace.history import History
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
+from sot.trace.symbols import Parameter
 from sot.trace.trace import Trace
-from sot.trace.values import Var, literal
+from sot.trace.values import Var, has_finalizer, literal
 
 BUDGET = 100_000
 """How many instructions may run without a tensor operation."""
@@ -31,13 +32,13 @@ DEEPEST = 250
 LARGEST_UNROLLED = 20_000
 """The number of tensor operations from which on a loop's turns are segments."""
 
-_STEPS = [STEPS[op] for op in Op]
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
 class OpcodeExecutor:
     """Traces one segment. With `is_native`, it only hands the top frame to CPython."""
 
+    steps: ClassVar = [STEPS[op] for op in Op]
     is_whole = False
     """Whether every call is one graph, to which MIN_GRAPH_SIZE does not apply."""
 
@@ -48,9 +49,11 @@ class OpcodeExecutor:
         self.is_reusable = True
         self.frames: list[Frame] = []
         self.arity = 0
+        self.inherited: set[int] = set()
+        """The ids of the values that crossed a break, which nothing else may hold."""
         self.arrived: Var | None = None
         """The result of the break before this segment."""
-        self.generators: weakref.WeakValueDictionary[int, Var] = weakref.WeakValueDictionary()
+        self.generators: dict[int, weakref.ref[Var]] = {}
         self.abandoned: list[Frame] = []
         """The frames of dropped generators that must be closed."""
         self._steps = self._progressed = 0
@@ -96,9 +99,11 @@ class OpcodeExecutor:
 
     def _arrive(self, shape: Shape, arrival: Arrival, state: list[Any]) -> None:
         self.arity = len(state)
+        if not shape.names and not self.is_native:
+            self.inherited = set(map(id, state))
         unpacker = Unpacker(self.trace, state, self.abandoned)
         self.frames += unpacker.frames(shape)
-        self.generators.update({id(var): var for var in unpacker.generators})
+        self.generators.update({id(var): weakref.ref(var) for var in unpacker.generators})
         last = (
             None if arrival is Arrival.CONTINUE else unpacker.parameter(len(state) - 1, "<result>")
         )
@@ -114,7 +119,7 @@ class OpcodeExecutor:
             exceptions.unwind(self, last, True)
 
     def _run(self) -> NoReturn:
-        frames, abandoned = self.frames, self.abandoned
+        frames, abandoned, steps = self.frames, self.abandoned, self.steps
         while True:
             if self._steps > self._limit or abandoned:
                 self._pause()
@@ -124,7 +129,7 @@ class OpcodeExecutor:
             self._steps += 1
             error = None
             try:
-                _STEPS[instruction.op](self, frame, instruction.arg)
+                steps[instruction.op](self, frame, instruction.arg)
             except Raised as raised:
                 error, chains = raised.error, raised.chains
             except Stop as stop:
@@ -237,6 +242,12 @@ class OpcodeExecutor:
             del self.frames[-1].stack[-pops:]
         stop.operation = operation
         raise stop
+
+    def drop(self, var: Var) -> None:
+        """A frame lets go of a value. One that crossed a break lives until the segment ends."""
+        if type(var.symbol) is Parameter and self.inherited and has_finalizer(var.value):
+            self._pending = Split("finalizer", "an object that has a finalizer is dropped")
+            self._limit = -1
 
     def progress(self) -> None:
         """Note a tensor operation."""

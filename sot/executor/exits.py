@@ -17,6 +17,7 @@ from sot.trace.codegen import Recording
 from sot.trace.graph import BY_DATA, TensorFacts
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Stop
 from sot.trace.symbols import Constant, Symbol
+from sot.trace.trace import living
 from sot.trace.values import DONE, Var, literal
 
 # These run no Python code and issue no warning, so nothing would see their stub frames.
@@ -112,7 +113,7 @@ def _leaving(ex: Executor, end: Stop | Finished) -> tuple[list[Var], Frame | Non
 
 def _generators_to_close(ex: Executor, leaving: list[Var]) -> list[Var]:
     """The unreachable generators that still have code to run. Dropping a real one closes it."""
-    waiting = [var for var in ex.generators.values() if var.virtual and var.contents.needs_closing]
+    waiting = [var for var in living(ex.generators) if var.virtual and var.contents.needs_closing]
     if waiting:
         reachable = reach(ex.trace, [*vars_of(ex.frames), *leaving, *ex.trace.written.values()])
         waiting = [var for var in waiting if id(var) not in reachable]

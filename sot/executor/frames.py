@@ -36,6 +36,7 @@ class Frame:
         "hidden",
         "instructions",
         "mode",
+        "names",
         "ordinal",
         "pc",
         "program",
@@ -59,6 +60,8 @@ class Frame:
         """The generator that this frame belongs to, while it runs."""
         self.rolled: frozenset[int] = frozenset()
         """The heads of the loops whose every turn is a segment."""
+        self.names: list[Var] = []
+        """The name and qualified name for the generator that it will become."""
         self.born = self.doubts = self.ordinal = 0
         filename = program.code.co_filename
         self.hidden = filename.startswith(_PRODUCT)
@@ -85,7 +88,7 @@ class Generator:
 
     __slots__ = ("abandoned", "frame", "names", "state")
 
-    def __init__(self, frame: Frame | None, abandoned: list[Frame], names: tuple[str, str]) -> None:
+    def __init__(self, frame: Frame | None, abandoned: list[Frame], names: list[Var]) -> None:
         self.frame = frame
         self.abandoned = abandoned
         self.names = names
@@ -105,7 +108,7 @@ class Generator:
         return self.frame.current.handler is not None or is_waiting_on_other
 
     def vars(self) -> list[Var]:
-        return [] if self.frame is None else self.frame.vars()
+        return self.names if self.frame is None else [*self.names, *self.frame.vars()]
 
 
 @dataclass(slots=True)

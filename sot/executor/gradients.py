@@ -35,6 +35,7 @@ def assign(trace: Trace, tensor: Var, value: Var) -> None:
         if _kind(value.value) != _kind(tensor.value) or layouts[0] != FIXED and layouts[1] == FIXED:
             raise unsupported("setting grad to a tensor of another kind")
     assert tensor.slots is not None
+    trace.touch(tensor, "grad")
     tensor.slots["grad"], tensor.value.grad = value, value.value
     if tensor.symbol.stage == GRAPH:
         entry = Symbol(JOURNAL, "{0}.grad = {1}", (tensor.symbol, value.symbol))

@@ -53,7 +53,7 @@ def same(trace: Trace, left: Var, right: Var) -> bool:
     if kind is tuple and not (left.value and right.value):
         outer = right if left.fresh else left
         if outer.symbol.stage == START:
-            trace.guard_that(holds, "{0} is {1}", outer.symbol, left.value if holds else None)
+            trace.guard_that(bool(outer.value), "{0}", outer.symbol)
     return holds
 
 

@@ -19,6 +19,7 @@ import torch
 from sot.executor import adapters, mappings, modes, polyfills
 from sot.executor.builtin_calls import start_on, with_items
 from sot.executor.calls import C_METHODS
+from sot.executor.escape import vars_of
 from sot.executor.fields import bind, field, instance_dict, special
 from sot.executor.identity import is_none, same
 from sot.executor.iterators import direct_items, ensure_iterable, start
@@ -124,9 +125,14 @@ def _call(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Result:
 
 @native(vars(weakref.ref)["__call__"])
 def _follow(ex: Executor, reference: Var) -> Var:
-    if ex.trace.effects and not _is_surely_alive(ex.trace, reference.value()):
+    may_be_dead = ex.trace.effects and not _is_surely_alive(ex.trace, reference.value())
+    if may_be_dead or id(reference.value()) in ex.inherited and not _is_local(ex, reference.value()):
         raise unsupported("following a weak reference after a write")
     return ex.trace.load(reference.value(), "{1}({0})", reference.symbol, weakref.ref.__call__)
+
+
+def _is_local(ex: Executor, target: Any) -> bool:
+    return target is None or any(var.value is target for var in vars_of(ex.frames))
 
 
 def _is_surely_alive(trace: Trace, target: Any) -> bool:

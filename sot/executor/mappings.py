@@ -12,7 +12,7 @@ from sot.executor.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.symbols import START, Tree
 from sot.trace.trace import Trace, tree_of
-from sot.trace.values import IMMUTABLES, SCALARS, Entries, Var, class_mro, class_namespace, literal
+from sot.trace.values import IMMUTABLES, SCALARS, Entries, Var, class_mro, class_namespace, has_finalizer, literal
 
 FRESH = object()
 """In place of a key's tree: no outer container can have this key yet."""
@@ -208,7 +208,8 @@ def pairs_of(trace: Trace, var: Var) -> list[tuple[Var, Var]]:
 
 def value_of(trace: Trace, var: Var, key: Var) -> Var:
     value = find(trace, var, key)
-    assert value is not None
+    if value is None:
+        raise unsupported("a dict that a finalizer changes")
     return value
 
 
@@ -242,6 +243,8 @@ def is_filled(trace: Trace, var: Var) -> bool:
 def note_write(trace: Trace, var: Var, key: Var, value: Var | None) -> None:
     """Update the Vars for a store, or a removal, that is about to happen."""
     plain = key_of(trace, key)[0]
+    if is_dict(var) and has_finalizer(dict.get(var.value, plain)):
+        raise unsupported("dropping an object that has a finalizer")
     trace.touch(var, key)
     entries: Entries = var.contents
     present = base_of(var).__contains__(var.value, plain)

@@ -117,7 +117,7 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
     accepted = _WRITABLE.get((descriptor.value.__objclass__, name))
     if accepted is None or value is None or value.virtual:
         raise unsupported(f"setting {name} of a {kind_of(owner)}")
-    from_field = name in _SET_BY_RAISING and value.symbol.form == "{1}.__get__({0})"
+    from_field = name in _SET_BY_RAISING and value.slots is not None and "owner" in value.slots
     if accepted is not object and not from_field:
         trace.use(value)
     if not issubclass(type(value.value), accepted):

@@ -3,6 +3,7 @@
 import builtins
 import operator
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def _nothing(ex: Executor, frame: Frame, arg: Any) -> None:
 
 @opcode(Op.POP_TOP)
 def _pop(ex: Executor, frame: Frame, arg: None) -> None:
-    frame.stack.pop()
+    ex.drop(frame.stack.pop())
 
 
 @opcode(Op.COPY)
@@ -84,6 +85,7 @@ def _load_slot(ex: Executor, frame: Frame, slot: int) -> None:
 
 @opcode(Op.STORE_FAST)
 def _store_fast(ex: Executor, frame: Frame, slot: int) -> None:
+    ex.drop(frame.slots[slot])
     frame.slots[slot] = frame.stack.pop()
 
 
@@ -91,6 +93,7 @@ def _store_fast(ex: Executor, frame: Frame, slot: int) -> None:
 def _delete_fast(ex: Executor, frame: Frame, slot: int) -> None:
     if frame.slots[slot] is NULL:
         raise Raised(exceptions.unbound(ex.trace, frame, slot))
+    ex.drop(frame.slots[slot])
     frame.slots[slot] = NULL
 
 
@@ -126,7 +129,7 @@ def _delete_deref(ex: Executor, frame: Frame, slot: int) -> None:
 def _load_global(ex: Executor, frame: Frame, name: str) -> None:
     trace, scope = ex.trace, frame.globals.value
     if frame.trusted:
-        value = scope[name] if name in scope else _BUILTINS[name]
+        value = scope[name] if name in scope else getattr(builtins, name)
         frame.stack.append(DONE if value is DONE.value else trace.constant(value))
         return
     var = mappings.find_name(trace, frame.globals, name)
@@ -139,9 +142,6 @@ def _load_global(ex: Executor, frame: Frame, name: str) -> None:
     if var is None:
         raise Raised(trace.create(exceptions.undefined, literal(name)))
     frame.stack.append(var)
-
-
-_BUILTINS = dict(vars(builtins))
 
 
 @opcode(Op.STORE_GLOBAL)
@@ -350,10 +350,9 @@ def _return(ex: Executor, frame: Frame, arg: None) -> None:
 
 @opcode(Op.RETURN_GENERATOR)
 def _return_generator(ex: Executor, frame: Frame, arg: None) -> None:
-    code = frame.program.code
-    state = Generator(ex.frames.pop(), ex.abandoned, (code.co_name, code.co_qualname))
+    state = Generator(ex.frames.pop(), ex.abandoned, frame.names)
     generator = virtuals.make_generator(state)
-    ex.generators[id(generator)] = generator
+    ex.generators[id(generator)] = weakref.ref(generator)
     ex.frames[-1].stack.append(generator)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sot.executor import mappings, polyfills, sequences, tensors
-from sot.executor.calls import call_special, is_python
+from sot.executor.calls import C_METHODS, call_special, is_python
 from sot.executor.classes import inherits, is_class
 from sot.executor.expressions import compute
 from sot.executor.fields import field, special
@@ -94,6 +94,7 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     attempts = _attempts(ex, left, f"__{stem}__", right, f"__r{stem}__", False)
     if name != stem and (method := special(trace, left, f"__{name}__")) is not None:
         attempts.insert(0, (method, left, right))
+        _ensure_plain(attempts)
     if any(is_python(method) for method, _, _ in attempts):
         sign = (
             _SIGNS[stem] + "=" if name != stem else "** or pow()" if stem == "pow" else _SIGNS[stem]
@@ -120,10 +121,14 @@ def _attempts(
             inherited = special(trace, left, reflected)
             goes_first = inherited is None or inherited.value is not backward.value
         attempts.insert(0 if goes_first else len(attempts), (backward, right, left))
-    for method, owner, _ in attempts:
-        if not is_python(method) and not hasattr(method.value, "__objclass__"):
-            raise unsupported(f"this operator of a {kind_of(owner)}")
+    _ensure_plain(attempts)
     return attempts
+
+
+def _ensure_plain(attempts: list[Attempt]) -> None:
+    for method, owner, _ in attempts:
+        if not is_python(method) and type(method.value) not in C_METHODS:
+            raise unsupported(f"this operator of a {kind_of(owner)}")
 
 
 def _try_each(
@@ -168,6 +173,8 @@ def _on_containers(ex: Executor, function: Function, left: Var, right: Var) -> R
                 if len(sequence.value) * count.value > MOST_ITEMS:
                     raise unsupported(f"making a {kind_of(sequence)} this long")
                 items = items_of(trace, sequence) * trace.pin(count)
+                if count.value == 1 and type(sequence.value) is tuple:
+                    return sequence
                 return make_like(trace, type(sequence.value), items)
     if function is operator.or_ and kinds == (dict, dict):
         return mappings.make_dict(

@@ -186,7 +186,7 @@ def first_implemented(attempts: Any, sign: str, left: Any, right: Any) -> Any:
 
 
 def differs(left: Any, right: Any) -> Any:
-    result = load_special(left, "__eq__")(right)
+    result = type(left).__eq__(left, right)
     return result if result is NotImplemented else not result
 
 
@@ -199,6 +199,8 @@ def compare_sequences(compare: Function, left: Any, right: Any) -> Any:
     while position < len(left) and position < len(right):
         first, second = left[position], right[position]
         if first is not second and not first == second:
+            if position >= len(left) or position >= len(right):
+                break
             return compare is operator.ne if equality else compare(first, second)
         position += 1
     return compare(len(left), len(right))

@@ -132,7 +132,7 @@ class Packer:
         if type(state) is Generator:
             self.has_generator = True
             frame = None if state.frame is None else self._frame(state.frame)
-            return "generator", state.state, state.names, frame
+            return "generator", state.state, frame, *map(pack, state.names)
         if is_plain_instance(var):
             self._instances.append(var)
             return "instance", self._pass(self.trace.type_of(var))
@@ -208,8 +208,8 @@ class Unpacker:
             case "adapter":
                 return virtuals.make_adapter(spec[1], *rest(2))
             case "generator":
-                frame = None if spec[3] is None else self._frame(spec[3])
-                state = Generator(frame, self.abandoned, spec[2])
+                frame = None if spec[2] is None else self._frame(spec[2])
+                state = Generator(frame, self.abandoned, rest(3))
                 state.state = spec[1]
                 self.generators.append(virtuals.make_generator(state))
                 return self.generators[-1]

@@ -29,7 +29,7 @@ def make_generator(state: Generator) -> Var:
 def revive(frame: Frame) -> Var:
     """A generator for the frame of one that was dropped."""
     code = frame.program.code
-    state = Generator(frame, [], (code.co_name, code.co_qualname))
+    state = Generator(frame, [], [literal(code.co_name), literal(code.co_qualname)])
     state.state = "suspended"
     return make_generator(state)
 
@@ -55,7 +55,7 @@ def real_iterator(trace: Trace, state: Any) -> Var:
     if type(state) is Cursor:
         return trace.create(_positioned, literal(state.make), state.sequence, state.index)
     frame, state.frame = state.frame, None
-    names = [literal(name) for name in state.names]
+    names = state.names
     if frame is None:
         return trace.create(_finished, *names)
     parts = frame_parts(trace, frame)

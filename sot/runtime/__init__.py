@@ -3,6 +3,9 @@
 from sot.executor import Traced
 from sot.runtime.cache import OpcodeExecutorCache
 from sot.runtime.entry import Entry, ignore_modules, never_trace, symbolic_translate
+from sot.runtime.isolation import isolate
+
+isolate()
 
 __all__ = [
     "Entry",

@@ -15,6 +15,7 @@ from sot.flags import IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
+from sot.runtime.isolation import BUILTINS
 from sot.trace.codegen import Recording, Source, describe, generate
 from sot.trace.graph import build_graph
 
@@ -52,6 +53,7 @@ class Segment:
         linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
         weakref.finalize(self, linecache.cache.pop, filename, None)
         scope = {**source.constants, "deque": deque, "OrderedDict": OrderedDict, "this": self}
+        scope |= {"__builtins__": BUILTINS}
         scope |= {"save_generators": modes.save_generators, "graph_failed": self._graph_failed}
 
         def first_hit(*inputs: Any) -> Any:

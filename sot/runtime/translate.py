@@ -1,5 +1,6 @@
 """What happens on a miss: trace a new segment, report how it ends, and cache it."""
 
+import sys
 from typing import Any
 
 from sot.executor import Arrival, OpcodeExecutor, Outcome, Translation
@@ -10,6 +11,8 @@ from sot.trace.history import History
 from sot.trace.signals import Fallback
 
 _MOST_HANDOVERS = 8
+_HEADROOM = 120
+"""How many frames tracing may need."""
 
 
 def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Segment, Outcome]:
@@ -61,6 +64,24 @@ def _is_worth_keeping(point: Point, translation: Translation) -> bool:
 
 def hand_over(root: Root, point: Point, state: list[Any]) -> Outcome:
     """Run the few steps up to where CPython can take the top frame, and give it to CPython."""
+    if not is_stack_nearly_full():
+        return _hand_over(root, point, state)
+    sys.setrecursionlimit(sys.getrecursionlimit() + _HEADROOM)
+    try:
+        return _hand_over(root, point, state)
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - _HEADROOM)
+
+
+def is_stack_nearly_full() -> bool:
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - _HEADROOM, 0))
+    except ValueError:
+        return False
+    return True
+
+
+def _hand_over(root: Root, point: Point, state: list[Any]) -> Outcome:
     for segment in point.handovers:
         outcome = segment.run(*state)
         if type(outcome) is not int:

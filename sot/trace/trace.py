@@ -58,7 +58,7 @@ class Trace:
         """Outer objects whose identities served as keys."""
         self.grad_owners: dict[int, Symbol] = {}
         """The outer tensors whose `grad` was read or written."""
-        self.holders: weakref.WeakValueDictionary[int, Var] = weakref.WeakValueDictionary()
+        self.holders: dict[int, weakref.ref[Var]] = {}
         """The objects in which a virtual value was stored."""
         self.doubts = 0
         """How many branches depended on a symbolic value."""
@@ -294,7 +294,7 @@ class Trace:
 
     def hold(self, holder: Var, var: Var) -> None:
         if var.virtual:
-            self.holders[id(holder)] = holder
+            self.holders[id(holder)] = weakref.ref(holder)
 
     def failure(self, function: Callable[..., Any], *args: Var) -> Raised:
         """The error of a C call that, given the guards so far, raises and does nothing else."""
@@ -312,6 +312,13 @@ class Trace:
         self.written.clear()
         self.lookups.clear()
         self.memo.clear()
+
+
+def living(references: dict[int, weakref.ref[Var]]) -> list[Var]:
+    """The Vars that are still in use. The others leave the table."""
+    for key in [key for key, reference in references.items() if reference() is None]:
+        del references[key]
+    return [var for reference in references.values() if (var := reference()) is not None]
 
 
 def _mark(key: Tree) -> Hashable:

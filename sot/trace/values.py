@@ -181,6 +181,18 @@ def is_permanent(value: Any) -> bool:
     return issubclass(kind, Enum) and is_global(kind)
 
 
+def has_finalizer(value: Any, depth: int = 2) -> bool:
+    """Whether dropping an object may run code, as far as a quick look shows."""
+    kind = type(value)
+    if kind in SCALARS or kind in TENSORS or value is None:
+        return False
+    if kind is list or kind is tuple:
+        return depth > 0 and any(has_finalizer(item, depth - 1) for item in value[:8])
+    if kind is types.GeneratorType:
+        return value.gi_suspended is True
+    return any("__del__" in class_namespace(base) for base in class_mro(kind))
+
+
 def is_bound(function: Any) -> bool:
     """Whether a C function is made anew for an object each time that it is looked up."""
     owner = function.__self__
