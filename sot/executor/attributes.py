@@ -79,7 +79,10 @@ def get_attribute(ex: Executor, owner: Var, name: str, default: Var | None = Non
         found, hook = Deferred(hook, [owner, literal(name)]), None
     assert isinstance(found, Deferred)
     if hook is None and default is None:
-        return ex.call(found.function, found.args, NO_KEYWORDS)
+        result = ex.call(found.function, found.args, NO_KEYWORDS)
+        if result is None:
+            ex.frames[-1].attribute = owner, name
+        return result
     otherwise = NULL_DEFAULT if default is None else make_tuple([default])
     arguments = found.function, make_tuple(found.args), hook or NONE, owner, literal(name)
     return ex.run(polyfills.attribute_or, *arguments, otherwise)

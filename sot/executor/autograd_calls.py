@@ -30,7 +30,10 @@ from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, TRUE, Var
 
 
-@native(vars(Function)["apply"].__func__)
+_APPLY = vars(Function)["apply"]
+
+
+@native(getattr(_APPLY, "__func__", _APPLY))
 def _apply(ex: Executor, cls: Var, /, *args: Var, **kwargs: Var) -> Result:
     """Where no gradient is wanted, a custom function is only its `forward`."""
     trace = ex.trace

@@ -116,11 +116,18 @@ def unwind(ex: Executor, error: Var, is_new: bool) -> None:
             frame.stack[handler.depth :] = [literal(0), error] if handler.push_offset else [error]
             return
         frames.pop()
+        if frame.attribute is not None and issubclass(trace.use(error), AttributeError):
+            trace.mutate(_name_attribute, error, frame.attribute[0], literal(frame.attribute[1]))
         if frame.generator is not None:
             frame.generator.contents.state = "finished"
             error = _leave_generator(trace, error)
         is_new = True
     raise Finished(error, True)
+
+
+def _name_attribute(error: AttributeError, owner: object, name: str) -> None:
+    if error.name is None and error.obj is None:
+        error.name, error.obj = name, owner
 
 
 def _leave_generator(trace: Trace, error: Var) -> Var:

@@ -28,6 +28,7 @@ class Mode(IntEnum):
 
 class Frame:
     __slots__ = (
+        "attribute",
         "born",
         "doubts",
         "generator",
@@ -62,6 +63,8 @@ class Frame:
         """The heads of the loops whose every turn is a segment."""
         self.names: list[Var] = []
         """The name and qualified name for the generator that it will become."""
+        self.attribute: tuple[Var, str] | None = None
+        """The owner and name of the attribute that it computes."""
         self.born = self.doubts = self.ordinal = 0
         filename = program.code.co_filename
         self.hidden = filename.startswith(_PRODUCT)

@@ -116,6 +116,8 @@ def _switch(setter: Callable[..., Any], ex: Executor, *args: Var) -> Var:
     before = _pinned(trace, reader, *device)
     if type(value) is not type(before):
         raise unsupported(f"{setter.__name__} with these arguments")
+    if value == before:
+        return NONE
     setter(*device, value)
     trace.graph.modes.append((setter, (*device, before)))
     trace.graph.nodes.append(Node(setter, (*device, value)))
