@@ -247,8 +247,18 @@ def test_a_changing_float_lowers_nothing_again(mode):
     def scenario(run):
         return [run(torch.ones(2), step / 10) for step in range(5)]
 
-    spy = compare(graph_of(function, dynamic=True), scenario, mode, refused=2)
+    spy = compare(graph_of(function, dynamic=True), scenario, mode, refused=1)
     assert spy.targets() == ["exp", "tanh"]
+
+
+def test_nearby_uses_of_a_changing_float_share_a_stage():
+    def function(x, rate):
+        for _ in range(5):
+            x = x.sin() * rate
+        return (x,)
+
+    spy = compare(function, lambda run: run(torch.ones(2), 0.5), IrMode.ATEN, refused=1)
+    assert [graph.meta["ir_mode"] for graph in spy.graphs] == [IrMode.ATEN, IrMode.TORCH]
 
 
 @each_mode

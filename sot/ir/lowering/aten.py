@@ -23,10 +23,10 @@ _UNSEEN = frozenset(
 _CHECKED_ONLY_FOR_REAL = frozenset(
     "one_hot quantile nanquantile ctc_loss istft fake_quantize_per_channel_affine".split()
 )
-# Where functions come from that do nothing but call operators, or compute on the host.
-_MODULES = frozenset(
-    """torch torch._C torch._tensor torch._jit_internal torch.functional torch.nn.functional
-    builtins math operator _operator sot.ir.checks""".split()
+_HOST_MODULES = frozenset("builtins math operator _operator sot.ir.checks".split())
+# The functions of these do nothing but call operators, or compute on the host.
+_MODULES = _HOST_MODULES | frozenset(
+    "torch torch._C torch._tensor torch._jit_internal torch.functional torch.nn.functional".split()
 )
 
 
@@ -54,6 +54,11 @@ def call_name(node: Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return str(getattr(node.target, "__name__", node.target))
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether a node gives a Python value when it is given numbers."""
+    return getattr(node.target, "__module__", None) in _HOST_MODULES
 
 
 def operands_in(inputs: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from sot.flags import IrMode
 from sot.ir.checks import CheckFailed
-from sot.ir.lowering.aten import Cut, call_name
+from sot.ir.lowering.aten import Cut, call_name, is_arithmetic
 from sot.ir.lowering.layouts import Modes, Unlowerable, check_call, describe
 from sot.ir.lowering.modules import Backend, Compiled, Run, report_fault, to_module
 from sot.ir.lowering.passes import Lowering
@@ -23,6 +23,8 @@ from sot.report import note
 
 MOST_KEYS = 16
 _MOST_SIGHTINGS = 2048
+_FEWEST_BETWEEN_FLOATS = 10
+"""Fewer nodes between two uses of a changing float, as in an optimizer, are not worth a stage."""
 
 
 class Program:
@@ -72,10 +74,7 @@ class _Stage:
         if self._kept:
             return self._at_torch_level
         if float in map(type, inputs):
-            pairs = zip(self.subgraph.inputs, inputs, strict=True)
-            floats = [node for node, value in pairs if type(value) is float]
-            users = [n for n in self.subgraph.nodes if any(f in n.all_input_nodes for f in floats)]
-            self._refuse(dict.fromkeys(users, "takes a float that changes"))
+            self._cut_at_floats(inputs)
             return None
         modes = Modes.current()
         key = modes, describe(inputs)
@@ -98,18 +97,34 @@ class _Stage:
         except CheckFailed:
             run = self._at_torch_level  # it raises in the right place, after the right effects
         except Cut as cut:
-            self._refuse(cut.reasons)
+            for node, reason in cut.reasons.items():
+                _note_kept(node, reason)
+            self.cut(cut.reasons)
             return None
         except Exception as error:
             report_fault("lowering", error, self.subgraph.place)
             run = self._at_torch_level
         return self._lowered.setdefault(key, run)
 
-    def _refuse(self, reasons: dict[Node, str]) -> None:
-        for node, reason in reasons.items():
-            text = f"{call_name(node)} {reason}, so it runs at torch level"
-            note("refusal", "not-lowered", text, node.meta.get("place"))
-        self.cut(reasons)
+    def _cut_at_floats(self, inputs: Sequence[Any]) -> None:
+        """A float input changes between calls, and tracing would freeze it into the operators."""
+        given = dict(zip(self.subgraph.inputs, inputs, strict=True))
+        numbers = {node for node, value in given.items() if type(value) in (int, float)}
+        changing = {node for node in numbers if type(given[node]) is float}
+        kept: list[Node] = []
+        nodes, previous = self.subgraph.nodes, None
+        for position, node in enumerate(nodes):
+            if changing.isdisjoint(node.all_input_nodes):
+                continue
+            if is_arithmetic(node) and numbers.issuperset(node.all_input_nodes):
+                numbers.add(node)
+                changing.add(node)
+            else:
+                _note_kept(node, "takes a float that changes")
+            is_near = previous is not None and position - previous <= _FEWEST_BETWEEN_FLOATS
+            kept += nodes[previous if is_near else position : position + 1]
+            previous = position
+        self.cut(kept)
 
     def _pass_over(self, reason: str) -> Run:
         note("refusal", "not-lowered", f"{reason}, so it runs at torch level", self.subgraph.place)
@@ -135,3 +150,8 @@ class _Stage:
             return to_function(self.subgraph)
         module = to_module(self.subgraph, IrMode.TORCH, self._lowering.role, self._dynamic)
         return Compiled(module, self._lowering.backend)
+
+
+def _note_kept(node: Node, reason: str) -> None:
+    text = f"{call_name(node)} {reason}, so it runs at torch level"
+    note("refusal", "not-lowered", text, node.meta.get("place"))
