@@ -29,7 +29,6 @@ from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, TRUE, Var
 
-
 _APPLY = vars(Function)["apply"]
 
 

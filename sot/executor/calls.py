@@ -139,6 +139,8 @@ def _call_bound(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords
         if type(method) in C_METHODS and method.__get__(owner.value, base.value) == real:
             found = lookup(trace, base, name)
             assert found is not None
-            trace.guard("{0} == {1}.__get__({2}, type({2}))", callee.symbol, found.symbol, owner.symbol)
+            trace.guard(
+                "{0} == {1}.__get__({2}, type({2}))", callee.symbol, found.symbol, owner.symbol
+            )
             return ex.call(found, [owner, *args], kwargs)
     raise _unknown(real)

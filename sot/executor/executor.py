@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -22,7 +23,7 @@ from sot.instructions import Op
 from sot.report import Place, StrictModeError, note
 from sot.trace.history import History
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
-from sot.trace.symbols import Parameter
+from sot.trace.symbols import Parameter, needs_no_graph
 from sot.trace.trace import Trace
 from sot.trace.values import Var, has_finalizer, literal
 
@@ -56,7 +57,7 @@ class OpcodeExecutor:
         self.generators: dict[int, weakref.ref[Var]] = {}
         self.abandoned: list[Frame] = []
         """The frames of dropped generators that must be closed."""
-        self._steps = self._progressed = 0
+        self._steps = self._progressed = self._plain_effects = 0
         self._limit = -1 if is_native else BUDGET
         self._pending: Stop | None = None
         self._turns: Counter[Hashable] = Counter()
@@ -265,15 +266,18 @@ class OpcodeExecutor:
         return function(*args, **kwargs)
 
     def keep_failure_exact(self, op: TensorOperation) -> None:
-        """A graph that has written cannot restart, so a failure must need no handler or journal."""
+        """A graph that has written cannot restart, so its failure must need no handler or output."""
         trace = self.trace
         # No polyfill's handler catches an operator's error.
         handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
-        if len(trace.effects) > trace.private_effects or handled and trace.graph.wrote_outer:
+        waiting = trace.effects[self._plain_effects :]
+        self._plain_effects += len(list(takewhile(needs_no_graph, waiting)))
+        if len(trace.effects) > self._plain_effects or handled and trace.graph.wrote_outer:
             reason = f"{op.name} can fail, and follows a write to an outer tensor"
             raise Split("failure-after-write", reason)
         if handled:
             raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
+        trace.graph.early_effects = list(trace.effects)
 
     def call_stack(self) -> tuple[exceptions.Stub, ...]:
         return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])

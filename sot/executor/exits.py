@@ -146,7 +146,7 @@ def _describe_exit(
             changing.append(index)
         elif type(var.contents) is TensorFacts and var.contents.layout == BY_DATA:
             changing.append((index, "sizes"))
-    if code == "tensor-value":
+    if code == "tensor-value" and isinstance(end, Break):
         changing.append(len(packer.state))
     upcoming = frames and frames[-1].instructions[frames[-1].pc :][:1]
     catches = packer.has_generator or ex.may_catch() or any(i.handler for i in upcoming or ())

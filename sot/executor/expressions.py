@@ -8,7 +8,7 @@ from typing import Any
 from sot.trace.signals import Break
 from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
 from sot.trace.symbols import symbols_in as _symbols_in
-from sot.trace.trace import Trace, tree_of
+from sot.trace.trace import Trace, too_early, tree_of
 from sot.trace.values import Var, literal
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
@@ -17,6 +17,7 @@ _FORMS = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in _SIGN
 
 # On sizes these cannot raise, so the graph may leave them out when nothing uses the result.
 _TOTAL = {getattr(operator, name) for name in "add sub mul neg lt le eq ne gt ge truth".split()}
+_TOTAL_ON_FLOATS = _TOTAL | {operator.not_, abs, str, repr}
 _TOTAL |= {min, max, abs, int, float, bool, str, repr, math.prod}
 
 # The type of their result depends on their operands' values.
@@ -49,7 +50,7 @@ def express(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree], v
     if isinstance(symbol, Node):
         if function not in _TOTAL:
             trace.graph.nodes.append(symbol)
-    else:
+    elif symbol.stage == START:
         trace.checks.append(symbol)
     var = Var(value, symbol)
     var.symbolic = True
@@ -60,7 +61,9 @@ def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]
     symbols = list(_symbols_in(list(trees)))
     stage = max((symbol.stage for symbol in symbols), default=CONST)
     if stage == JOURNAL:
-        raise Break("late-value", "this value exists only once the graph has run")
+        if function not in _TOTAL_ON_FLOATS:
+            raise too_early()
+        return Symbol(JOURNAL, call_form(len(trees)), (Constant(function), *trees))
     if stage == GRAPH:
         on_data = any(isinstance(symbol, Node) and symbol.on_data for symbol in symbols)
         return Node(pow if function is operator.pow else function, tuple(trees), None, on_data)

@@ -236,7 +236,6 @@ def _advance_walk(trace: Trace, walk: Walk) -> Var:
     else:
         walk.version = Walk.ENDED
     trace.mutate(next, walk.real, NONE)
-    trace.private_effects += not walk.real.fresh
     return item
 
 

@@ -126,7 +126,11 @@ def _call(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Result:
 @native(vars(weakref.ref)["__call__"])
 def _follow(ex: Executor, reference: Var) -> Var:
     may_be_dead = ex.trace.effects and not _is_surely_alive(ex.trace, reference.value())
-    if may_be_dead or id(reference.value()) in ex.inherited and not _is_local(ex, reference.value()):
+    if (
+        may_be_dead
+        or id(reference.value()) in ex.inherited
+        and not _is_local(ex, reference.value())
+    ):
         raise unsupported("following a weak reference after a write")
     return ex.trace.load(reference.value(), "{1}({0})", reference.symbol, weakref.ref.__call__)
 

@@ -12,7 +12,16 @@ from sot.executor.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.symbols import START, Tree
 from sot.trace.trace import Trace, tree_of
-from sot.trace.values import IMMUTABLES, SCALARS, Entries, Var, class_mro, class_namespace, has_finalizer, literal
+from sot.trace.values import (
+    IMMUTABLES,
+    SCALARS,
+    Entries,
+    Var,
+    class_mro,
+    class_namespace,
+    has_finalizer,
+    literal,
+)
 
 FRESH = object()
 """In place of a key's tree: no outer container can have this key yet."""
@@ -183,7 +192,7 @@ def _guard_keys(trace: Trace, var: Var, original: list[Any]) -> None:
     if trace.history.varies(listing.path, len(original)):
         trace.ensure_steady(str(len(original)))
     if all(type(key) is str for key in original):
-        trace.guard("{0} == {1}", listing, literal(original).symbol)
+        trace.guard(form + " == {1}", var.symbol, literal(original).symbol)
         keys = [literal(key) for key in original]
     else:
         trace.guard("len({0}) == {1}", listing, len(original))

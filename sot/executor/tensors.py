@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sot.executor import counters, modes
+from sot.executor import counters, deferred, exceptions, modes
 from sot.executor import tensor_table as table
 from sot.executor.fields import field
 from sot.executor.pure import NotPlain
@@ -16,7 +16,7 @@ from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break
-from sot.trace.symbols import Node, Tree
+from sot.trace.symbols import JOURNAL, Node, Tree
 from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
 
@@ -58,7 +58,12 @@ class Operands:
         raise NotPlain("unsupported", f"a tensor operation gets a {kind_of(var)}")
 
     def _scalar(self, var: Var, kind: type) -> Tree:
-        if self.trace.settle(var) or kind not in (int, float) or var.slots:
+        if (
+            self.trace.settle(var)
+            or kind not in (int, float)
+            or var.symbol.stage == JOURNAL
+            or var.slots
+        ):
             return self.trace.pin(var)
         if kind is int:
             self.free_ints = True
@@ -85,6 +90,9 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     trace, graph = ex.trace, ex.trace.graph
     if op.name == "item" and len(args) == 1 and (count := counters.read(trace, args[0])):
         return count
+    read = {"item": deferred.item, "__bool__": deferred.condition}.get(op.name)
+    if read is not None and len(args) == 1 and (value := read(ex, args[0])):
+        return value
     if op.name in table.HOST_READS:
         code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
         raise Break(code, "this needs a tensor's value")
@@ -99,6 +107,11 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     writes_outer = op.custom or any(var.contents.outer for var in written)
     if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
+    if "read later" in trace.memo:
+        lasting = writes_outer or op.stem == "gradients"
+        deferred.before_operation(
+            trace, operands.tensors, operands.tensors if op.custom else written, lasting
+        )
     if (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout):
         ex.keep_failure_exact(op)
     checks_rank = _rank_may_change(op, operands)
@@ -114,7 +127,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     ex.progress()
     graph.wrote_outer = graph.wrote_outer or writes_outer
     if graph.wrote_outer:
-        node.stack = ex.call_stack()
+        node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
     if checks_rank:
         graph.check(Node("dim", (node,)), result.dim())
     for var in written:

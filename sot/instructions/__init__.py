@@ -2,7 +2,7 @@
 
 from sot.instructions import semantics
 from sot.instructions.decoder import decode, is_decoded
-from sot.instructions.flow import live_slots
+from sot.instructions.flow import live_slots, only_raises
 from sot.instructions.opcodes import (
     GLOBALS,
     Apply,
@@ -31,6 +31,7 @@ __all__ = [
     "decode",
     "is_decoded",
     "live_slots",
+    "only_raises",
     "resume",
     "resume_generator",
     "resumer",

@@ -40,6 +40,7 @@ _READS_SLOT = frozenset(
         *(Op.MAKE_CELL, Op.LOAD_DEREF, Op.STORE_DEREF, Op.DELETE_DEREF),
     }
 )
+_LONGEST_RAISE = 200
 _INSPECTS_FRAME = frozenset(
     "locals vars dir eval exec breakpoint set_trace _getframe currentframe f_locals".split()
 )
@@ -60,6 +61,24 @@ def successors(program: Program, index: int) -> Iterator[tuple[int, int]]:
         yield index + 1, _OTHER_EFFECTS[op](instruction.arg)
     elif op not in _EXITS and op is not Op.UNSUPPORTED:
         yield index + 1, (op in _PUSHES) - (op in _POPS)
+
+
+def only_raises(program: Program, index: int) -> bool:
+    """Whether every short way on from instruction `index` ends in a `raise`."""
+    pending, seen = [index], set()
+    while pending:
+        here = pending.pop()
+        op = program.instructions[here].op
+        if here in seen or op is Op.RAISE:
+            continue
+        if op in _EXITS or op in (Op.YIELD_VALUE, Op.UNSUPPORTED) or len(seen) > _LONGEST_RAISE:
+            return False
+        seen.add(here)
+        following = [to for to, _ in successors(program, here)]
+        if min(following) <= here:
+            return False
+        pending += following
+    return True
 
 
 def offset_positions(program: Program, index: int) -> set[int]:

@@ -8,7 +8,13 @@ from sot.executor import Arrival, Exit, Outcome, exceptions
 from sot.report import counters, note
 from sot.runtime.cache import Point, Root
 from sot.runtime.segment import RESTART, TOO_SMALL, Segment
-from sot.runtime.translate import hand_over, is_stack_nearly_full, note_fallback, place_of, translate
+from sot.runtime.translate import (
+    hand_over,
+    is_stack_nearly_full,
+    note_fallback,
+    place_of,
+    translate,
+)
 
 _LONGEST_IDLE = 2000
 """After this many segments in a row without a tensor operation, CPython runs the rest."""

@@ -10,12 +10,14 @@ from typing import Any, Final
 import torch
 
 from sot import backends
+from sot.backends.replay import native
 from sot.executor import Translation, exceptions, modes
 from sot.flags import IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
 from sot.runtime.isolation import BUILTINS
+from sot.runtime.native_guards import table_of
 from sot.trace.codegen import Recording, Source, describe, generate
 from sot.trace.graph import build_graph
 
@@ -23,6 +25,9 @@ from sot.trace.graph import build_graph
 CHECK_FAILED: Final = 0
 RESTART: Final = -1  # an operation raised; nothing has happened yet, so CPython can run the code
 TOO_SMALL: Final = -2  # the guards hold, and the call should run the original function
+
+# After this many runs, the native runtime takes over a segment's guards if it has this many.
+_HOT, _MANY_READS = 6, 40
 
 _numbers = count(1)
 
@@ -49,21 +54,36 @@ class Segment:
             [f"if this.skips: return {TOO_SMALL}"] if self.is_first and not self.is_large else []
         )
         source = generate(self.recording, verdict)
-        filename = f"<dy2st segment {next(_numbers)}>"
-        linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
-        weakref.finalize(self, linecache.cache.pop, filename, None)
         scope = {**source.constants, "deque": deque, "OrderedDict": OrderedDict, "this": self}
         scope |= {"__builtins__": BUILTINS}
         scope |= {"save_generators": modes.save_generators, "graph_failed": self._graph_failed}
+        scope |= {"failed_at": self._failed_at, "Unexpected": _Unexpected}
 
         def first_hit(*inputs: Any) -> Any:
             graph = scope["graph"] = self._build(source, list(inputs))
             return graph(*inputs)
 
         scope["graph"] = first_hit
-        exec(compile(source.text, filename, "exec"), scope)
-        self.source, self.run = source, scope["segment"]
-        return self.run(*state)
+        self.source, function = source, self._define(source.text, scope)
+        runs = count()
+
+        def warming(*state: Any) -> Any:
+            if next(runs) >= _HOT and hasattr(runtime := native.runtime(), "load_guards"):
+                scope["guards"] = runtime.load_guards(table_of(source, self.recording.arity))
+                self.run = self._define(source.variant, scope)
+            elif native.loader.failed:
+                self.run = function
+            return function(*state)
+
+        self.run = warming if len(source.reads) >= _MANY_READS else function
+        return function(*state)
+
+    def _define(self, text: str, scope: dict[str, Any]) -> Any:
+        filename = f"<dy2st segment {next(_numbers)}>"
+        linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+        weakref.finalize(self, linecache.cache.pop, filename, None)
+        exec(compile(text, filename, "exec"), scope)
+        return scope["segment"]
 
     def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
         parts = source.nodes, source.inputs, source.outputs, self.recording.graph.dynamic
@@ -85,21 +105,34 @@ class Segment:
         if self.settings.strict:
             raise StrictModeError(str(record)) from error
 
+    def _lasting_failure(self, error: BaseException) -> dict[str, Any] | None:
+        """What is known of the node that raised, if the segment cannot start again. Else None."""
+        if not isinstance(error, Exception) or isinstance(error, CheckFailed | _Unexpected):
+            return None
+        module = self.graph_module
+        node = None if module is None else backends.blame(error, module)
+        if node is None and module is not None:
+            node = next((n for n in module.graph.nodes if n.meta.get("stack")), None)
+        if node is not None and node.meta["stack"] or modes.has_saved_tensor_hooks():
+            return {"stack": (), "order": 0} if node is None else node.meta
+        return None
+
+    def _failed_at(self, error: BaseException) -> int:
+        """The journal entries before this position must run although the graph has failed."""
+        return (self._lasting_failure(error) or {"order": 0})["order"]  # type: ignore[no-any-return]
+
     def _graph_failed(self, error: BaseException, generators: Any) -> int:
-        """Called while `error` is being handled. The journal has not run."""
-        graph, module = self.recording.graph, self.graph_module
-        for setter, args in reversed(graph.modes):
+        """Called while `error` is being handled."""
+        for setter, args in reversed(self.recording.graph.modes):
             setter(*args)
         if not isinstance(error, Exception) or isinstance(error, StrictModeError):
             raise
-        if not isinstance(error, CheckFailed | _NoGraph):
-            node = None if module is None else backends.blame(error, module)
-            stubs = () if node is None else node.meta["stack"]
-            if graph.wrote_outer and (node is None or stubs) or modes.has_saved_tensor_hooks():
-                exceptions.trim_traceback(error)
-                for stub in stubs:
-                    exceptions.add_entry(error, stub)
-                raise
+        failure = self._lasting_failure(error)
+        if failure is not None:
+            exceptions.trim_traceback(error)
+            for stub in failure["stack"]:
+                exceptions.add_entry(error, stub)
+            raise
         for generator, state in generators:
             generator.set_state(state)
         return CHECK_FAILED if isinstance(error, CheckFailed) else RESTART
@@ -111,9 +144,9 @@ class Segment:
         return f"this no longer holds: {describe(symbol)[:300]}"
 
 
-class _NoGraph(Exception):
-    """Stands for a graph that could not be built."""
+class _Unexpected(Exception):
+    """A condition went the other way, or the graph could not be built. CPython runs the code."""
 
 
 def _restart(*inputs: Any) -> None:
-    raise _NoGraph
+    raise _Unexpected

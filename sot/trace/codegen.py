@@ -45,13 +45,19 @@ class Source:
     constants: dict[str, Any]
     lines: dict[int, Symbol]
     """The guard or read on each line that can miss."""
+    reads: list[Symbol]
+    """The guards and reads, in order."""
+    exported: list[Symbol]
+    """The reads that the rest of the function uses."""
+    variant: str
+    """The same function, with a call of `guards` in place of its guards and reads."""
     nodes: list[Node]
     inputs: list[Symbol]
     outputs: list[Symbol]
 
 
 def generate(recording: Recording, after_guards: list[str]) -> Source:
-    """The source calls `graph`, `save_generators` and `graph_failed`, which the caller supplies."""
+    """The caller supplies `graph`, `save_generators`, `failed_at`, `graph_failed`, `Unexpected`."""
     return _Writer(recording).write(after_guards)
 
 
@@ -73,27 +79,43 @@ class _Writer:
         stages = self._live()
         self.text.append(f"def segment({', '.join(f's{i}' for i in range(recording.arity))}):")
         self._guards(stages[START])
+        exported = [s for s in stages[START] if s in self.named and not isinstance(s, Parameter)]
+        variant, body = self._native_head(exported), len(self.text)
         self.text += [f"    {line}" for line in after_guards]
         nodes = [node for node in stages[GRAPH] if isinstance(node, Node)]
         inputs = graph_inputs(nodes)
         outputs: list[Symbol] = [node for node in nodes if node in self.named]
         if nodes:
             self._graph(inputs, outputs)
+        cancelled = set(recording.graph.early_effects).difference(recording.effects)
         for entry in stages[JOURNAL]:
+            if entry in cancelled and not self.uses[entry]:
+                continue
             code = self._fill(entry)
             self.text.append(
                 f"    {self._name(entry)} = {code}" if self.uses[entry] else f"    {code}"
             )
         self.text.append(f"    return {self._render(recording.result)}\n")
-        return Source("\n".join(self.text), self.constants, self.lines, nodes, inputs, outputs)
+        reads = self.lines, stages[START], exported, "\n".join(variant + self.text[body:])
+        return Source("\n".join(self.text), self.constants, *reads, nodes, inputs, outputs)
+
+    def _native_head(self, exported: list[Symbol]) -> list[str]:
+        return [
+            self.text[0],
+            f"    found = guards({self.text[0].partition('(')[2].removesuffix(':')}",
+            "    if type(found) is int: return found",
+            f"    [{', '.join(self.names[symbol] for symbol in exported)}] = found",
+        ]
 
     def _live(self) -> dict[int, list[Symbol]]:
         """The symbols that the segment needs, by stage and in order."""
         recording, uses, named = self.recording, self.uses, self.named
-        results = list(symbols_in((recording.result, recording.graph.generators)))
+        graph = recording.graph
+        results = list(symbols_in((recording.result, graph.generators, graph.expectations)))
         uses.update(results)
         named.update(results)
-        pending = [*recording.checks, *recording.graph.nodes, *recording.effects, *results]
+        pending = [*recording.checks, *graph.nodes, *recording.effects, *results]
+        pending += graph.early_effects
         live: set[Symbol] = set()
         while pending:
             symbol = pending.pop()
@@ -152,14 +174,20 @@ class _Writer:
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
         call = f"graph({', '.join(self.names[symbol] for symbol in inputs)})"
-        saved = "()"
+        saved, early = "()", self.recording.graph.early_effects
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
             saved = "saved"
         self.text += [
             "    try:",
             f"        {targets}= {call}" if outputs else f"        {call}",
+            *[
+                f"        if {'not ' * holds}{self.names[tensor]}: raise Unexpected"
+                for tensor, holds in self.recording.graph.expectations
+            ],
             "    except BaseException as error:",
+            *["        reached = failed_at(error)"] * bool(early),
+            *[f"        if reached > {entry.order}: {self._fill(entry)}" for entry in early],
             f"        return graph_failed(error, {saved})",
         ]
 

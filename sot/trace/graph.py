@@ -38,6 +38,10 @@ class Graph:
         self.dynamic = False
         self.wrote_outer = False
         """Whether running the segment again from its start would repeat a write."""
+        self.expectations: list[tuple[Symbol, bool]] = []
+        """Tensors whose truth is tested once the graph has run."""
+        self.early_effects: list[Symbol] = []
+        """The journal entries that may precede a failure after which the graph cannot restart."""
         self.differentiable: list[Any] = []
         """The Vars of the leaves that require grad: sources, and those that the graph makes."""
         self.continues_history = False
@@ -83,7 +87,7 @@ def build_graph(
         kind = "call_method" if isinstance(node.target, str) else "call_function"
         kwargs = {name: convert(value) for name, value in node.kwargs.items()}
         made[node] = graph.create_node(kind, node.target, convert(node.args), kwargs)
-        made[node].meta.update(place=node.place, stack=node.stack)
+        made[node].meta.update(place=node.place, stack=node.stack, order=node.order)
     graph.output(tuple(made[symbol] for symbol in outputs))
     module = torch.fx.GraphModule(torch.nn.Module(), graph)
     module.meta["dynamic"] = dynamic

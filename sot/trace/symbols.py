@@ -104,6 +104,10 @@ def symbols_in(tree: Tree) -> Iterator[Symbol]:
         yield tree
 
 
+def needs_no_graph(entry: Symbol) -> bool:
+    return all(symbol.stage == START for symbol in symbols_in(entry.args))
+
+
 _BRANCHES = frozenset({tuple, list, slice, dict})
 
 

@@ -10,7 +10,7 @@ import torch
 
 from sot.trace.graph import Graph
 from sot.trace.history import History
-from sot.trace.signals import Break, Raised
+from sot.trace.signals import Break, Raised, Split
 from sot.trace.symbols import (
     CONST,
     GRAPH,
@@ -49,8 +49,6 @@ class Trace:
         self.graph = Graph()
         self.effects: list[Symbol] = []
         """The journal entries that write outer objects."""
-        self.private_effects = 0
-        """How many of them write something that only the traced frames can reach."""
         self.objects: dict[int, Var] = {}
         """Each outer object in use, by id."""
         self.written: dict[int, Var] = {}
@@ -218,7 +216,7 @@ class Trace:
         if var.known or self.settle(var):
             return var.value
         if var.symbol.stage == JOURNAL:
-            raise Break("late-value", "this value exists only once the graph has run")
+            raise too_early()
         if var.symbol.stage == GRAPH:
             self.graph.ensure_checkable(var.symbol)
         if type(var.value) is bool:
@@ -312,6 +310,10 @@ class Trace:
         self.written.clear()
         self.lookups.clear()
         self.memo.clear()
+
+
+def too_early() -> Split:
+    return Split("tensor-value", "this needs a value that exists only once the graph has run")
 
 
 def living(references: dict[int, weakref.ref[Var]]) -> list[Var]:

@@ -1,0 +1,206 @@
+// Runs the reads and guards of a hot segment from a table. `sot/runtime/native_guards.py` makes it.
+
+#pragma once
+
+#include "objects.h"
+
+namespace dy2st {
+
+class Guards {
+ public:
+  // The order is that of `Code` in Python.
+  enum Code {
+    kItem, kAttribute, kList, kLength, kTuple, kCall,
+    kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys,
+    kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides,
+  };
+
+  // (constants, count of parameters, count of registers, steps, exported registers)
+  explicit Guards(PyObject* description) : description_(Py_NewRef(description)) {
+    const auto parts = items(description);
+    const auto constants = items(parts[0]);
+    arity_ = integer(parts[1]);
+    blank_.assign(constants.begin(), constants.end());
+    first_owned_ = blank_.size() + arity_;
+    blank_.resize(integer(parts[2]));
+    for (auto* item : items(parts[3])) {
+      const auto row = integers(item);
+      Step step{Code(row[0]), bool(row[1]), int(row[2]), int(row[3]), int(row[4]), int(row.back())};
+      step.rest = rest_.size();
+      if (step.code == kSizes || step.code == kStrides) {
+        for (auto number : integers(blank_[step.second])) rest_.push_back(number);
+      } else if (step.code == kTuple || step.code == kCall) {
+        rest_.insert(rest_.end(), row.begin() + 5, row.end());
+      }
+      step.count = rest_.size() - step.rest;
+      steps_.push_back(step);
+    }
+    exported_ = integers(parts[4]);
+  }
+
+  // Returns a tuple of the exported values, or the line of the guard that failed.
+  PyObject* run(PyObject* const* state, Py_ssize_t count) const {
+    TORCH_CHECK_TYPE(count == arity_, "the state has the wrong length");
+    Registers r(blank_, first_owned_);
+    std::copy(state, state + count, r.values.begin() + (first_owned_ - arity_));
+    for (const Step& step : steps_) {
+      int holds;
+      if (step.code <= kCall) {
+        holds = (r.values[step.result] = compute(step, r.values.data())) ? step.expected : -1;
+      } else {
+        holds = test(step, r.values[step.first], r.values[step.second]);
+      }
+      if (holds != step.expected) return miss(step, holds < 0);
+    }
+    PyObject* found = PyTuple_New(exported_.size());
+    for (size_t i = 0; found && i < exported_.size(); i++) {
+      PyTuple_SET_ITEM(found, i, Py_NewRef(r.values[exported_[i]]));
+    }
+    return found;
+  }
+
+ private:
+  struct Step {
+    Code code;
+    bool expected;
+    int line, result, first, second;
+    int rest = 0, count = 0;
+  };
+
+  struct Registers {
+    c10::SmallVector<PyObject*, 256> values;
+    size_t first_owned;
+    Registers(const std::vector<PyObject*>& blank, size_t first)
+        : values(blank.begin(), blank.end()), first_owned(first) {}
+    ~Registers() {
+      for (size_t i = first_owned; i < values.size(); i++) Py_XDECREF(values[i]);
+    }
+  };
+
+  static PyObject* miss(const Step& step, bool raised) {
+    if (raised && PyErr_Occurred()) {
+      bool expected = false;
+      for (auto* kind : {PyExc_LookupError, PyExc_AttributeError, PyExc_ArithmeticError,
+                         PyExc_ValueError, PyExc_TypeError, PyExc_RuntimeError}) {
+        expected = expected || PyErr_ExceptionMatches(kind);
+      }
+      if (!expected) return nullptr;
+      PyErr_Clear();
+    }
+    return PyLong_FromLong(step.line);
+  }
+
+  PyObject* compute(const Step& step, PyObject* const* r) const {
+    PyObject *first = r[step.first], *second = r[step.second];
+    switch (step.code) {
+      case kItem:
+        if (PyDict_CheckExact(first)) return Py_XNewRef(PyDict_GetItemWithError(first, second));
+        return PyObject_GetItem(first, second);
+      case kAttribute:
+        return PyObject_GetAttr(first, second);
+      case kList:
+        return PySequence_List(first);
+      case kLength: {
+        const auto length = PyObject_Size(first);
+        return length < 0 ? nullptr : PyLong_FromSsize_t(length);
+      }
+      case kTuple: {
+        PyObject* tuple = PyTuple_New(step.count);
+        for (int i = 0; tuple && i < step.count; i++) {
+          PyTuple_SET_ITEM(tuple, i, Py_NewRef(r[rest_[step.rest + i]]));
+        }
+        return tuple;
+      }
+      default: {
+        c10::SmallVector<PyObject*, 8> args;
+        for (int i = 0; i < step.count; i++) args.push_back(r[rest_[step.rest + i]]);
+        return PyObject_Vectorcall(first, args.data(), args.size(), nullptr);
+      }
+    }
+  }
+
+  // 1 or 0, or -1 for an error.
+  int test(const Step& step, PyObject* first, PyObject* second) const {
+    switch (step.code) {
+      case kTypeIs:
+        return reinterpret_cast<PyObject*>(Py_TYPE(first)) == second;
+      case kIs:
+        return first == second;
+      case kEquals:
+        return PyObject_RichCompareBool(first, second, Py_EQ);
+      case kContains:
+        if (PyDict_CheckExact(first)) return PyDict_Contains(first, second);
+        return PySequence_Contains(first, second);
+      case kTrue:
+        return PyObject_IsTrue(first);
+      case kHasLength: {
+        const auto length = PyObject_Size(first);
+        return length < 0 ? -1 : length == PyLong_AsSsize_t(second);
+      }
+      case kHasKeys:
+        return has_keys(first, second);
+      default:
+        return is_tensor(first) ? test_tensor(step, unpack(first), second) : -1;
+    }
+  }
+
+  static int has_keys(PyObject* mapping, PyObject* keys) {
+    PyObject* iterator = PyObject_GetIter(mapping);
+    if (!iterator) return -1;
+    const Ref owner(iterator);
+    for (auto* expected : items(keys)) {
+      PyObject* key = PyIter_Next(iterator);
+      const int equal = key ? PyObject_RichCompareBool(key, expected, Py_EQ) : -1;
+      Py_XDECREF(key);
+      if (equal != 1) return equal;
+    }
+    return PyObject_Size(mapping) == PySequence_Fast_GET_SIZE(keys);
+  }
+
+  int test_tensor(const Step& step, const at::Tensor& tensor, PyObject* second) const {
+    switch (step.code) {
+      case kDtype:
+        return tensor.scalar_type() == reinterpret_cast<THPDtype*>(second)->scalar_type;
+      case kStrided:
+        return tensor.layout() == at::kStrided;
+      case kOnCpu:
+        return tensor.is_cpu();
+      case kRequiresGrad:
+        return tensor.requires_grad();
+      default:
+        if (tensor.is_nested() || tensor.layout() != at::kStrided) return -1;
+        const at::IntArrayRef expected(rest_.data() + step.rest, step.count);
+        return (step.code == kSizes ? tensor.sizes() : tensor.strides()) == expected;
+    }
+  }
+
+  Ref description_;
+  Py_ssize_t arity_;
+  size_t first_owned_;
+  std::vector<PyObject*> blank_;
+  std::vector<Step> steps_;
+  std::vector<int64_t> rest_, exported_;
+};
+
+// Returns a function that takes a segment's state.
+inline PyObject* load_guards(PyObject* const* args) {
+  static constexpr const char* kName = nullptr;
+  static constexpr auto guards_in = [](PyObject* capsule) {
+    return static_cast<Guards*>(PyCapsule_GetPointer(capsule, kName));
+  };
+  PyObject* (*run)(PyObject*, PyObject* const*, Py_ssize_t) =
+      [](PyObject* self, PyObject* const* state, Py_ssize_t count) -> PyObject* {
+    try {
+      return guards_in(self)->run(state, count);
+    } catch (const PythonError&) {
+    } catch (...) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+    return nullptr;
+  };
+  static PyMethodDef method = {"guards", (PyCFunction)(void*)run, METH_FASTCALL, nullptr};
+  const Ref capsule(PyCapsule_New(new Guards(args[0]), kName, [](PyObject* o) { delete guards_in(o); }));
+  return PyCFunction_New(&method, capsule);
+}
+
+}  // namespace dy2st
