@@ -21,7 +21,7 @@ def to_static(
     *,
     input_spec: Sequence[Spec] | None = None,
     backend: Backend | None = None,
-    full_graph: bool = False,
+    full_graph: bool | None = None,
 ) -> Callable[[T], T]: ...
 
 
@@ -31,7 +31,7 @@ def to_static(
     *,
     input_spec: Sequence[Spec] | None = None,
     backend: Backend | None = None,
-    full_graph: bool = False,
+    full_graph: bool | None = None,
 ) -> T: ...
 
 
@@ -40,7 +40,7 @@ def to_static(
     *,
     input_spec: Sequence[Spec] | None = None,
     backend: Backend | None = None,
-    full_graph: bool = False,
+    full_graph: bool | None = None,
     **unknown: Any,
 ) -> Any:
     """Trace a function, method or module on its first call, and replay its graphs afterwards.
@@ -51,19 +51,18 @@ def to_static(
         input_spec: One `InputSpec` per tensor argument. Every call is checked against it.
         backend: A backend's name, or a callable `(graph_module, example_inputs) -> callable`.
             The default is the flag SOT_BACKEND.
-        full_graph: Must be False.
+        full_graph: True gives one graph for each call, or a `WholeGraphError`. False allows graph
+            breaks. The default is False, or True under `sot_mode_guard(False)`.
     """
     if unknown:
         raise TypeError(
             f"to_static() has no keyword {', '.join(map(repr, unknown))}. "
             "The valid ones are input_spec, backend and full_graph."
         )
-    if full_graph:
-        raise NotImplementedError(
-            "to_static(full_graph=True) needs AST mode, which dy2st does not have. "
-            "Leave it out to trace with graph breaks; sot.stats().records lists them."
-        )
-    options = Options(None if input_spec is None else checked_specs(input_spec), backend)
+    if not isinstance(full_graph, bool | None):
+        raise TypeError(f"to_static()'s full_graph must be True or False, not {full_graph!r}.")
+    specs = None if input_spec is None else checked_specs(input_spec)
+    options = Options(specs, backend, full_graph)
     if target is not None:
         return _wrap(target, options)
     Entry(backend)  # A bad backend is reported at the line that names it.

@@ -14,9 +14,14 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
+from dy2st import programs
+from dy2st.ast_mode.convert import convert_for_tracing
 from dy2st.input_spec import InputCheck, Spec
+from dy2st.programs import ConcreteProgram
 from sot.flags import settings
 from sot.runtime import Entry, Traced
+from sot.whole.entry import WholeEntry
+from sot.whole.flag import is_sot_mode, overrides
 
 Function = Callable[..., Any]
 Backend = str | Function
@@ -30,6 +35,7 @@ class Options(NamedTuple):
 
     input_spec: tuple[Spec, ...] | None = None
     backend: Backend | None = None
+    full_graph: bool | None = None
 
     def over(self, earlier: "Options") -> "Options":
         """Fill what was left out from the options of an earlier wrapping."""
@@ -49,7 +55,7 @@ class StaticFunction(Traced):
     """A traced callable, with the name, docstring, signature and attributes of its original."""
 
     # Slots keep this state from being copied by a `functools.wraps` further out.
-    __slots__ = ("_binds", "_check", "_entry", "_function", "_options")
+    __slots__ = ("_binds", "_check", "_entry", "_function", "_options", "_whole")
 
     def __init__(self, function: Function, options: Options) -> None:
         self._function = function
@@ -60,7 +66,10 @@ class StaticFunction(Traced):
         self._options = options
         self._check = None if specs is None else InputCheck(function, specs)
         free_sizes = self._check.free_sizes if self._check else None
-        self._entry: Entry | _Eager = Entry(options.backend, free_sizes)
+        self._whole = WholeEntry(convert_for_tracing, options.backend, free_sizes)
+        self._entry: Entry | _Eager = self._whole
+        if not options.full_graph:
+            self._entry = Entry(options.backend, free_sizes)
         bound = isinstance(function, MethodType | functools.partial)
         self._binds = not bound and hasattr(type(function), "__get__")
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
@@ -70,7 +79,12 @@ class StaticFunction(Traced):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._check is not None and settings().enabled:
             self._check.run(args, kwargs)
-        return self._entry.call(self._function, args, kwargs)
+        entry = self._current_entry() if overrides else self._entry
+        return entry.call(self._function, args, kwargs)
+
+    def _current_entry(self) -> Entry | _Eager:
+        follows_guard = self._options.full_graph is None and type(self._entry) is Entry
+        return self._whole if follows_guard and not is_sot_mode() else self._entry
 
     def inlined(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._check is not None:
@@ -96,6 +110,34 @@ class StaticFunction(Traced):
         return self._function
 
     __wrapped__ = dygraph_function
+
+    @property
+    def code(self) -> str:
+        """In AST mode, the converted source. In SOT mode, the source of the cached segments."""
+        entry = self._current_entry()
+        if entry is self._whole:
+            return programs.converted_text(self._function)
+        return programs.segment_text(self._segments())
+
+    @property
+    def concrete_program(self) -> ConcreteProgram | None:
+        """The whole graph of the latest call, if there has been one."""
+        latest = self._whole.latest
+        return ConcreteProgram(latest) if latest and latest in self._segments() else None
+
+    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> ConcreteProgram:
+        """The whole graph for these arguments. It is traced if need be, but nothing runs."""
+        if self._check is not None:
+            self._check.run(args, kwargs)
+        return ConcreteProgram(self._whole.segment_for(self._function, args, kwargs))
+
+    def get_traced_count(self) -> int:
+        """How many whole graphs, or in SOT mode segments, are cached for this function."""
+        return len(self._segments())
+
+    def _segments(self) -> list[Any]:
+        entry = self._current_entry()
+        return programs.segments_of(entry, self._function) if isinstance(entry, Entry) else []
 
     def rollback(self) -> Function:
         """Stop tracing for good, and return the original callable."""
@@ -211,7 +253,11 @@ class StaticMethod(Traced):
         static, args = self.__func__, (self.__self__, *args)
         if static._check is not None and settings().enabled:
             static._check.run(args, kwargs)
-        return static._entry.call(static._function, args, kwargs)
+        entry = static._current_entry() if overrides else static._entry
+        return entry.call(static._function, args, kwargs)
+
+    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> ConcreteProgram:
+        return self.__func__.get_concrete_program(self.__self__, *args, **kwargs)
 
     def inlined(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__.inlined(self.__self__, *args, **kwargs)

@@ -16,6 +16,7 @@ from sot.flags import (
 )
 from sot.report import StrictModeError, stats
 from sot.runtime import OpcodeExecutorCache, symbolic_translate
+from sot.whole.flag import sot_mode_guard
 
 __all__ = [
     "IrMode",
@@ -31,6 +32,7 @@ __all__ = [
     "min_graph_size_guard",
     "replay_memory_guard",
     "settle",
+    "sot_mode_guard",
     "stats",
     "strict_mode_guard",
     "symbolic_translate",

@@ -202,8 +202,8 @@ def test_mistakes_are_reported_at_decoration():
         to_static(backend="no such backend")
     with pytest.raises(ValueError, match="hostgraph"):
         to_static(plain, backend="no such backend")
-    with pytest.raises(NotImplementedError, match="AST mode"):
-        to_static(full_graph=True)
+    with pytest.raises(TypeError, match="full_graph must be True or False"):
+        to_static(full_graph="yes")
     with pytest.raises(TypeError, match="not the class Linear"):
         to_static(torch.nn.Linear)
     with pytest.raises(TypeError, match="not int"):

@@ -1,0 +1,74 @@
+"""Looking at what a wrapper has traced."""
+
+from collections.abc import Callable
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from torch.fx import GraphModule
+
+from dy2st.ast_mode.convert import convert
+from sot.ir import control
+from sot.runtime import Entry, cache
+from sot.runtime.segment import Segment
+from sot.trace.codegen import describe, generate
+from sot.whole.entry import WholeSegment, code_and_owner
+from sot.whole.errors import NoSource, WholeGraphError
+
+
+class ConcreteProgram:
+    """The one graph that serves calls of one kind. Printing it shows the graph as Python."""
+
+    def __init__(self, segment: WholeSegment) -> None:
+        self._segment = segment
+        self._source = generate(segment.recording, [])
+
+    @cached_property
+    def graph_module(self) -> GraphModule:
+        """The graph, as a callable of `inputs`. A control node's `target.bodies` hold more."""
+        return self._segment.module_of(self._source)
+
+    @property
+    def inputs(self) -> list[str]:
+        """Where each input of the graph comes from, such as `self.linear.weight`."""
+        names = map(describe, self._source.inputs)
+        return [name.replace("<callee>.__self__", "self") for name in names]
+
+    @property
+    def code(self) -> str:
+        """The source that checks the guards, calls the graph and applies the side effects."""
+        return self._source.text
+
+    def __str__(self) -> str:
+        return control.render(self.graph_module)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is ConcreteProgram and self._segment is other._segment
+
+    def __hash__(self) -> int:
+        return id(self._segment)
+
+
+def segments_of(entry: Entry, function: Callable[..., Any]) -> list[Segment]:
+    """What is cached for this function and these options, in the order of tracing."""
+    wanted = entry._mark, id(code_and_owner(function)[0])
+    roots = [root for key, root in list(cache.roots.items()) if key[1:3] == wanted]  # type: ignore[index]
+    points = [point for root in roots for point in (root.start, *root.points.values())]
+    return [segment for point in points for segment in reversed(point.segments)]
+
+
+def segment_text(segments: list[Segment]) -> str:
+    texts = [generate(segment.recording, []).text for segment in segments]
+    return "\n".join(texts)
+
+
+def converted_text(function: Callable[..., Any]) -> str:
+    code = code_and_owner(function)[0]
+    if not isinstance(code, CodeType):
+        code = getattr(code.__call__, "__code__", None)  # type: ignore[assignment]
+    try:
+        if code is None:
+            raise NoSource("it is not a Python function")
+        return convert(code).text
+    except NoSource as error:
+        raise WholeGraphError(f"There is no converted code of {function!r}: {error}.") from None

@@ -1,0 +1,139 @@
+"""Python numbers and text that come from tensors: they are values of the graph."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sot.executor import modes, sequences, tensors
+from sot.executor.pure import NotPlain
+from sot.executor.table import NO_KEYWORDS, Keywords, Result
+from sot.ir.control import Read
+from sot.ir.plan import map_leaves, tensors_in
+from sot.trace.graph import FIXED
+from sot.trace.symbols import Node
+from sot.trace.trace import tree_of
+from sot.trace.values import SCALARS, TENSORS, Var
+from sot.whole.errors import OperatorFailed, Refusal
+from sot.whole.regions import Executor
+from sot.whole.stand_ins import is_on_data, on_data
+from sot.whole.table import PASS, whole
+
+_NUMBERS = (int, float, bool)
+
+
+def read(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var | None:
+    """Record a call that reads tensor values. None if it gives more than numbers or text."""
+    trace = ex.trace
+    modes.guard_ambient(trace)
+    operands = tensors.Operands(trace, False)
+    trees = tuple(operands.convert(arg) for arg in args)
+    keywords = {name: operands.convert(value) for name, value in kwargs.items()}
+    values, named = [arg.value for arg in args], {name: var.value for name, var in kwargs.items()}
+    try:
+        value = function(*values, **named)
+    except Exception as error:
+        # Such as `int` of nan: only these values may be to blame.
+        ones = map_leaves(lambda v: torch.ones_like(v) if type(v) in TENSORS else v, values)
+        try:
+            value = function(*ones, **named)
+        except Exception:
+            raise OperatorFailed(f"{type(error).__name__}: {error}") from None
+    is_listing = type(value) is list and operands.layout == FIXED
+    if type(value) not in SCALARS and not is_listing:
+        return None
+    node = Node(Read(function), trees, keywords)
+    ex.emit(node)
+    return _listing(ex, value, node)
+
+
+def _listing(ex: Executor, value: Any, node: Node) -> Var:
+    if type(value) is not list:
+        return on_data(value, node)
+    items = [
+        _listing(ex, item, Node(operator.getitem, (node, at))) for at, item in enumerate(value)
+    ]
+    return sequences.make_list(ex.trace, items)
+
+
+@whole(torch.Tensor.item, torch.Tensor.__bool__, float, int, family=True)
+def _value(function: Callable[..., Any], ex: Executor, *args: Var) -> Result:
+    """A segment may put these reads off until its graph has run. A whole graph makes them at once."""
+    if len(args) != 1 or ex.trace.use(args[0]) not in TENSORS:
+        return PASS
+    return read(ex, function, args, NO_KEYWORDS) or PASS
+
+
+@whole(str, repr, family=True)
+def _text(function: Callable[..., Any], ex: Executor, *args: Var, **kwargs: Var) -> Result:
+    if len(args) != 1 or kwargs or ex.trace.use(args[0]) not in (list, tuple):
+        return PASS
+    try:
+        return tensors_in(args[0].value) and read(ex, function, args, kwargs) or PASS
+    except NotPlain:
+        return PASS
+
+
+@whole(range)
+def _range(ex: Executor, *args: Var) -> Result:
+    if not any(ex.trace.use(arg) in TENSORS for arg in args):
+        return PASS
+    index = ex.trace.constant(operator.index)
+    bounds: Any = [
+        ex.call(index, [a], NO_KEYWORDS) if type(a.value) in TENSORS else a for a in args
+    ]
+    return ex.call(ex.trace.constant(range), bounds, NO_KEYWORDS)
+
+
+@whole(min, max, pow, operator.pow, operator.ipow, family=True)
+def _loosely_typed(function: Callable[..., Any], ex: Executor, *args: Var, **kwargs: Var) -> Result:
+    """The type of these results can depend on values, where no check could bring a new trace."""
+    trace, chooses = ex.trace, function in (min, max)
+    if chooses and len(args) == 1 and trace.use(args[0]) in (list, tuple):
+        args = tuple(sequences.items_of(trace, args[0]))
+    if kwargs or len(args) < 2 or not any(map(is_on_data, args)):
+        return PASS
+    kinds = {trace.use(arg) for arg in args}
+    if not kinds.issubset(_NUMBERS):
+        return PASS
+    for arg in args:
+        trace.settle(arg)
+    is_exact = (
+        len(kinds) == 1
+        if chooses
+        else args[1].known and type(args[1].value) is int and args[1].value >= 0
+    )
+    kind = (
+        float
+        if float in kinds or not (chooses or is_exact)
+        else int
+        if int in kinds or not chooses
+        else bool
+    )
+    try:
+        value = kind(function(*[arg.value for arg in args]))
+    except (ArithmeticError, TypeError, ValueError):
+        value = kind(1)
+    node = Node(function if chooses else pow, tuple(map(tree_of, args)))
+    if not chooses:
+        trace.graph.nodes.append(node)
+    if not is_exact:
+        trace.loose.add(node)
+    return on_data(value, node)
+
+
+@whole(type, isinstance)
+def _test_type(ex: Executor, *args: Var, **kwargs: Var) -> Result:
+    if args and not ex.frames[-1].trusted and ex.trace.is_loose(args[0].symbol):
+        reason = "whether this number is an int or a float depends on tensor values"
+        raise Refusal("different-types", reason)
+    return PASS
+
+
+def tame(args: Sequence[Var]) -> bool:
+    """Give the numbers that come from tensors a witness that no arithmetic fails on."""
+    wild = [a for a in args if is_on_data(a) and type(a.value) in _NUMBERS and a.value != 1]
+    for arg in wild:
+        arg.value = type(arg.value)(1)
+    return bool(wild)

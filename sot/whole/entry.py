@@ -1,0 +1,194 @@
+"""Where a call that must be one graph enters the runtime."""
+
+import contextvars
+import sys
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch.fx import GraphModule
+
+from sot import backends, instructions
+from sot.backends.compilers import NamedCompiler
+from sot.backends.replay.layer import ReplayBackend
+from sot.executor import Translation
+from sot.flags import IrMode, Settings, settings
+from sot.ir import control, lowering
+from sot.report import counters, note
+from sot.runtime import cache
+from sot.runtime.cache import Root
+from sot.runtime.entry import Entry
+from sot.runtime.segment import CHECK_FAILED, Segment
+from sot.trace.codegen import Source, generate
+from sot.trace.graph import build_graph
+from sot.trace.history import History
+from sot.whole.errors import OperatorFailed, Refusal, WholeGraphError
+from sot.whole.executor import Convert, Hints, WholeExecutor
+
+Function = Callable[..., Any]
+
+_hints: weakref.WeakKeyDictionary[History, Hints] = weakref.WeakKeyDictionary()
+# Two rehearsals at once could each undo a write to what the other had written.
+_rehearsing = threading.RLock()
+_MOST_ATTEMPTS = 1000
+
+
+class WholeSegment(Segment):
+    """A segment that runs from the start of a call to its end."""
+
+    def __init__(self, translation: Translation, root: Root, executor: WholeExecutor) -> None:
+        super().__init__(translation, root.settings, root.backend)
+        self.is_large = self.size > 0
+        self.changed = executor.changed + ["the printed output"] * executor.prints
+        """The Python state that a call changes."""
+
+    def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
+        is_ours = isinstance(self.backend, ReplayBackend | NamedCompiler)
+        splits = is_ours or self.settings.ir_mode is not IrMode.TORCH
+        if not splits or not any(isinstance(n.target, control.HostNode) for n in source.nodes):
+            return super()._build(source, inputs)
+        counters.compiled += 1
+        self.graph_module = self.module_of(source)
+        return control.build(self.graph_module, self._compile)
+
+    def module_of(self, source: Source) -> GraphModule:
+        return build_graph(
+            source.nodes, source.inputs, source.outputs, self.recording.graph.dynamic
+        )
+
+    def _compile(self, module: GraphModule, inputs: list[Any]) -> control.Run:
+        try:
+            return lowering.build(module, inputs, self.settings.ir_mode, self.backend)
+        except Exception as error:
+            self._fault("the backend", error)
+        return backends.resolve("eager")(module, inputs)
+
+    def serves(self, state: list[Any]) -> bool:
+        """Whether the guards hold. Nothing runs."""
+        source = generate(self.recording, ["return True"])
+        scope = {**source.constants, "deque": deque, "OrderedDict": OrderedDict}
+        exec(source.text, scope)
+        return scope["segment"](*state) is True
+
+
+class WholeEntry(Entry):
+    """Runs each call as one graph, or raises `WholeGraphError` before the call has any effect."""
+
+    __slots__ = ("_convert", "latest")
+
+    def __init__(
+        self,
+        convert: Convert,
+        backend: str | backends.Backend | None = None,
+        free_sizes: Mapping[str, Iterable[int]] | None = None,
+    ) -> None:
+        super().__init__(backend, free_sizes)
+        self._mark = WholeEntry, self._mark
+        self._convert = convert
+        self.latest: WholeSegment | None = None
+        """The segment that served the last call."""
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        flags = settings()
+        if not flags.enabled or (sys.gettrace() is not None and not flags.strict):
+            return function(*args, **kwargs)
+        root, state = (
+            self.root_for(flags, function, args, kwargs),
+            [function, *args, *kwargs.values()],
+        )
+        point, outcome = root.start, CHECK_FAILED
+        segment: Any = None
+        for segment in point.segments:
+            outcome = segment.run(*state)
+            if type(outcome) is not int or outcome < 0:
+                counters.hits += 1
+                if segment is not point.segments[0]:
+                    point.segments = [segment, *[s for s in point.segments if s is not segment]]
+                break
+        else:
+            if segment is not None:
+                note("retrace", "guard", segment.why_missed(outcome), point.shape.place)
+            try:
+                segment = self._add(root, state)
+                outcome = segment.run(*state)
+            except OperatorFailed:
+                segment = None
+        self.latest = segment or self.latest
+        if type(outcome) is int:
+            # Nothing has happened yet. Mostly this raises, and so gives the very error of eager.
+            result = function(*args, **kwargs)
+            counters.fallbacks += 1
+            reason = "the graph does not hold the path that this call takes, so it ran eagerly"
+            note("fallback", "other-path", reason, point.shape.place)
+            return result
+        if outcome[0] is None:
+            return outcome[1]
+        return outcome[1](*outcome[2])
+
+    def root_for(
+        self, flags: Settings, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Root:
+        code, owner = code_and_owner(function)
+        key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
+        root = cache.roots.get(key)
+        if root is None:
+            if not instructions.SUPPORTED:
+                raise WholeGraphError("dy2st does not know the bytecode of this Python.")
+            root = cache.remember(key, self._root(flags, code, owner, len(args), tuple(kwargs)))
+        return root
+
+    def segment_for(
+        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> WholeSegment:
+        """The segment for this call, which is traced if need be, but not run."""
+        root, state = (
+            self.root_for(settings(), function, args, kwargs),
+            [function, *args, *kwargs.values()],
+        )
+        segments: Any = root.start.segments
+        try:
+            return next((s for s in segments if s.serves(state)), None) or self._add(root, state)
+        except OperatorFailed as failure:
+            raise WholeGraphError(f"With these arguments the call fails with {failure}") from None
+
+    def _add(self, root: Root, state: list[Any]) -> WholeSegment:
+        point = root.start
+        with _rehearsing:
+            segment = self._trace(root, state)
+        counters.translations += 1
+        counters.graphs += segment.is_large
+        # A whole graph cannot fall back, so the segment that has waited longest makes room.
+        point.segments = [segment, *point.segments][: root.settings.cache_size]
+        return segment
+
+    def _trace(self, root: Root, state: list[Any]) -> WholeSegment:
+        point, first = root.start, None
+        hints = _hints.setdefault(point.history, Hints())
+        tried: set[Any] = set()
+        while True:
+            executor = WholeExecutor(point.history, root.settings, hints, self._convert)
+            try:
+                translation = contextvars.copy_context().run(executor.rehearse, point.shape, state)
+                return WholeSegment(translation, root, executor)
+            except Refusal as refusal:
+                if executor.is_new(refusal.remedy) and len(tried) < _MOST_ATTEMPTS:
+                    hints.remedies.add(refusal.remedy)
+                    tried.add(refusal.remedy)
+                    first = refusal if refusal.remedy[0] == "unroll" else first  # type: ignore[index]
+                    continue
+                hints.remedies -= tried
+                reported = first if first is not None and refusal.code == "too-deep" else refusal
+                reported.place = reported.place or point.shape.place
+                error = reported.error()
+            raise error
+
+
+def code_and_owner(function: Function) -> tuple[CodeType | type, type | None]:
+    """What the cache keys a callable by."""
+    is_method = type(function) is MethodType
+    inner = function.__func__ if is_method else function  # type: ignore[attr-defined]
+    code = inner.__code__ if type(inner) is FunctionType else type(inner)
+    return code, type(function.__self__) if is_method else None  # type: ignore[attr-defined]

@@ -1,0 +1,286 @@
+"""Tracing one path through a region, and leaving everything as it was before."""
+
+import operator
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from sot.executor.expressions import compute
+from sot.executor.frames import Frame
+from sot.instructions import live_slots
+from sot.ir.control import Body, Control, Require
+from sot.trace.graph import build_graph
+from sot.trace.signals import Finished
+from sot.trace.symbols import GRAPH, START, Node, Symbol, Tree, symbols_in
+from sot.trace.values import NONE, NULL, Var
+from sot.whole import changes, markers
+from sot.whole.changes import Change, Changes, Local, Member
+from sot.whole.errors import OperatorFailed, Refusal
+from sot.whole.kinds import Mismatch
+from sot.whole.merging import Carried, Merger
+from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_on_data, now
+from sot.whole.trace import RETURNED, Region
+
+if TYPE_CHECKING:
+    from sot.whole.executor import WholeExecutor as Executor
+else:
+    Executor = Any
+
+DEEPEST = 64
+"""How many regions may be open at once."""
+
+
+class Reached(BaseException):
+    """The innermost region's path has come to its end."""
+
+    def __init__(self, value: Var) -> None:
+        self.value = value
+
+
+@dataclass
+class Path:
+    """What one way through a region does."""
+
+    region: Region
+    nodes: list[Node]
+    changes: Changes
+    value: Var
+    """What the marker at its end was given."""
+    pc: int
+    stack: list[Var]
+
+
+class Raises(NamedTuple):
+    """A path that ends in an exception which leaves the call."""
+
+    what: str
+
+
+class _Snapshot:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.pc, self.handled = frame, frame.pc, frame.handled
+        self.slots, self.stack = list(frame.slots), list(frame.stack)
+
+    def restore(self) -> None:
+        frame = self.frame
+        frame.pc, frame.handled = self.pc, self.handled
+        frame.slots[:], frame.stack[:] = self.slots, self.stack
+        if frame.generator is not None:
+            frame.generator.contents.state = "running"
+
+
+def _modes() -> tuple[Any, ...]:
+    casting = [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), *casting
+
+
+def follow(ex: Executor, label: int, is_loop: bool, begin: Callable[[], None]) -> Path | Raises:
+    """Trace from the running marker, which `begin` completes, to the end of its region."""
+    trace, graph, frame = ex.trace, ex.trace.graph, ex.frames[-1]
+    if len(trace.regions) >= DEEPEST:
+        reason = "branches on tensor values nest without end, in a recursion or an unrolled loop"
+        raise Refusal("too-deep", reason)
+    snapshots = [_Snapshot(each) for each in ex.frames]
+    outside = graph.nodes, trace.decided, len(trace.effects), _modes()
+    graph.nodes, trace.decided, trace.has_diverged = [], dict(trace.decided), True
+    region = Region(frame, label, is_loop)
+    trace.regions.append(region)
+    end = _run(ex, begin)
+    slots, pc, stack = list(frame.slots), frame.pc, list(frame.stack)
+    ex.frames[:] = [snapshot.frame for snapshot in snapshots]
+    for snapshot in snapshots:
+        snapshot.restore()
+    if (len(trace.effects), _modes()) != outside[2:]:
+        raise changes.refusal("a mode or a context variable that stays set")
+    found = region.writes.undo(trace)
+    trace.regions.pop()
+    nodes, (graph.nodes, trace.decided) = graph.nodes, outside[:2]
+    for var, symbol in region.pinned:
+        var.symbol, var.known, var.symbolic = symbol, False, True
+    if isinstance(end, Raises):
+        return end
+    for slot, (old, new) in enumerate(zip(frame.slots, slots, strict=True)):
+        if old is not new:
+            found[slot] = Change(Local(frame, slot), old, new)
+    return Path(region, nodes, found, end, pc, stack)
+
+
+def _run(ex: Executor, begin: Callable[[], None]) -> Var | Raises:
+    modes, memo = ex.trace.graph.modes, ex.trace.memo
+    switched, readings = len(modes), {key: var for key, var in memo.items() if _is_reading(key)}
+    try:
+        begin()
+        ex.go_on()
+    except Reached as reached:
+        return reached.value
+    except OperatorFailed as failure:
+        for setter, args in reversed(modes[switched:]):
+            setter(*args)
+        for key in [key for key in memo if _is_reading(key)]:
+            del memo[key]
+        memo.update(readings)
+        return Raises(str(failure))
+    except Finished as finished:
+        if not finished.raised:
+            raise leaving_refusal() from None
+        return Raises(type(finished.result.value).__name__)
+
+
+def _is_reading(key: Any) -> bool:
+    """Whether this key of the trace's memo holds the state of one of torch's modes."""
+    return type(key) is tuple and callable(key[0])
+
+
+def leaving_refusal() -> Refusal:
+    reason = "an exception or a yield leaves a branch or loop that depends on a tensor's value"
+    return Refusal("leaves-region", reason)
+
+
+def arrive(ex: Executor, label: int, is_loop: bool, value: Var) -> None:
+    """End the innermost region if this marker is its end."""
+    regions, frame = ex.trace.regions, ex.frames[-1]
+    for region in reversed(regions):
+        if (region.frame, region.label, region.is_loop) == (frame, label, is_loop):
+            raise Reached(value) if region is regions[-1] else leaving_refusal()
+
+
+def finish_call(frame: Frame, operands: int, result: Var) -> None:
+    """Complete the running call of a marker."""
+    frame.stack[len(frame.stack) - operands :] = [result]
+
+
+def decide(ex: Executor, test: Var, holds: bool) -> None:
+    """Note the outcome of a test on this path."""
+    symbol = test.symbol
+    while isinstance(symbol, Node) and symbol.target is operator.not_:
+        symbol, holds = symbol.args[0], not holds
+    ex.trace.decided[symbol] = holds
+
+
+def decision(ex: Executor, test: Var) -> bool | None:
+    symbol, inverted = test.symbol, False
+    while isinstance(symbol, Node) and symbol.target is operator.not_:
+        symbol, inverted = symbol.args[0], not inverted
+    known = ex.trace.decided.get(symbol)
+    return None if known is None else known != inverted
+
+
+def require(ex: Executor, test: Var, holds: bool, otherwise: str) -> None:
+    """Go on as if the test had this outcome. A call in which it has not runs eagerly."""
+    if not is_on_data(test) and ex.trace.pin(test) is holds:
+        return
+    operand = test if holds else compute(ex.trace, operator.not_, test)
+    ex.emit(
+        Node(
+            Require(f"{ex.place()}: {otherwise}"),
+            (operand.value if operand.known else operand.symbol,),
+        )
+    )
+    decide(ex, test, holds)
+
+
+# Merging what paths have changed
+
+
+def as_left(path: Path, change: Change, value: Any, any_jumped: bool) -> Any:
+    """A variable's value at the end of a path, or a gap if the path has jumped past its uses."""
+    target, jumped = change.target, path.region.jumped
+    if type(target) is Local and jumped == RETURNED:
+        frame = target.frame
+        handler = frame.instructions[path.pc - 1].handler
+        needed = handler is not None and target.slot in live_slots(frame.program, handler.index)
+        if not needed and not frame.program.slot_names[target.slot].startswith(markers.PREFIX):
+            return DEAD
+    return ABSENT if value is NULL and any_jumped and _is_variable(target) else value
+
+
+def _is_variable(target: Any) -> bool:
+    is_cell = type(target) is Member and type(target.owner.value) is types.CellType
+    return type(target) is Local or is_cell and target.owner.fresh
+
+
+def merge_change(
+    ex: Executor,
+    merger: Merger,
+    target: Any,
+    pc: int,
+    sides: Sequence[Any],
+    remedy: Hashable = None,
+) -> Any:
+    if type(target) is Local and target.slot not in live_slots(target.frame.program, pc):
+        return NULL
+    try:
+        return merger.attempt(*sides)
+    except Mismatch as mismatch:
+        reason = f"{_name(ex, target)} is {mismatch}"
+        if _is_variable(target):
+            return Unusable(mismatch.code, reason, ex.place(), remedy).var()
+        raise Refusal(mismatch.code, reason, remedy) from None
+
+
+def _name(ex: Executor, target: Any) -> str:
+    if type(target) is Member:
+        for frame in ex.frames:
+            for name, var in zip(frame.program.slot_names, frame.slots, strict=True):
+                if var.value is target.owner.value and type(var.value) is types.CellType:
+                    return repr(name)
+    return target.name  # type: ignore[no-any-return]
+
+
+# Making the node
+
+
+class Outline:
+    """The nodes that a path needs for its results, and what they read from before it."""
+
+    def __init__(self, path: Path, results: Iterable[Tree]) -> None:
+        self.results = Node(tuple, (list(results),))
+        inside, self.reads = {self.results}, set()
+        pending = [self.results, *path.nodes]
+        while pending:
+            node = pending.pop()
+            inside.add(node)
+            for symbol in symbols_in((node.args, node.kwargs)):
+                if symbol.stage != GRAPH or symbol.order < path.region.start:
+                    self.reads.add(symbol)
+                elif symbol not in inside and isinstance(symbol, Node):
+                    inside.add(symbol)
+                    pending.append(symbol)
+        self.nodes = sorted(inside, key=attrgetter("order"))
+
+    def body(self, inputs: list[Symbol], dynamic: bool) -> Body:
+        def make() -> torch.fx.GraphModule:
+            module = build_graph(self.nodes, inputs, [self.results], dynamic)
+            *nodes, packed, output = module.graph.nodes
+            for node, symbol in zip(nodes, inputs, strict=False):
+                node.meta["static"] = node.meta["static"] and symbol.stage == START
+            output.args = (tuple(packed.args[0]),)
+            module.graph.erase_node(packed)
+            module.recompile()
+            type(module).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
+            return module
+
+        return Body(make)
+
+
+def in_order(symbols: Iterable[Symbol]) -> list[Symbol]:
+    return sorted(symbols, key=attrgetter("order"))
+
+
+def emit_control(
+    ex: Executor, target: Control, operands: Sequence[Tree], carried: Sequence[Carried]
+) -> None:
+    """Add the node, and make the symbols of the merged values its results."""
+    node = Node(target, tuple(operands))
+    ex.emit(node)
+    for position, result in enumerate(carried):
+        result.symbol.args, result.symbol.order = (node, position), now()
+
+
+def pad(frame: Frame, stack: list[Var], operands: int) -> None:
+    """Leave `stack`, once the running instruction has dropped its operands."""
+    frame.stack[:] = [*stack, *[NONE] * operands]

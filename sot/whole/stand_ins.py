@@ -1,0 +1,86 @@
+"""The Vars that exist only where paths have met: gaps, unusable values and runs of list items."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from sot.report import Place
+from sot.trace.symbols import JOURNAL, START, Constant, Node, Symbol
+from sot.trace.values import Items, Var
+from sot.whole.errors import Refusal
+
+DEAD = Var(None, Constant(None), True, True)
+"""What this path never reads. It merges with anything."""
+ABSENT = Var(None, Constant(None), True, True)
+"""What this path has not bound. It merges with anything, and reading the result is checked."""
+
+
+@dataclass(slots=True)
+class Unusable:
+    """The contents of a variable whose paths disagree. That is an error only if it is used."""
+
+    code: str
+    reason: str
+    place: Place | None
+    remedy: Hashable
+
+    def vars(self) -> list[Var]:
+        return []
+
+    def refusal(self) -> Refusal:
+        where = "" if self.place is None else f" (see line {self.place.line})"
+        return Refusal(self.code, self.reason + where, self.remedy)
+
+    def var(self) -> Var:
+        var = Var(None, Symbol(JOURNAL, "None", (Constant(self),)), False)
+        var.contents = self
+        return var
+
+
+@dataclass(slots=True)
+class Run:
+    """The contents of a list item that stands for any number of items of one kind.
+
+    Its symbol is the Python list of them, and its witness is one of them.
+    """
+
+    kind: Any
+
+    def vars(self) -> list[Var]:
+        return []
+
+
+def is_run(var: Var) -> bool:
+    return type(var.contents) is Run
+
+
+def is_growing(var: Var) -> bool:
+    """Whether this is a list whose length depends on tensor values."""
+    return type(var.contents) is Items and any(map(is_run, var.contents.vars()))
+
+
+def is_on_data(var: Var) -> bool:
+    """Whether this is a Python number or text that depends on tensor values."""
+    return isinstance(var.symbol, Node) and var.symbol.on_data and var.symbolic
+
+
+def on_data(value: Any, node: Node) -> Var:
+    node.on_data = True
+    var = Var(value, node)
+    var.symbolic = True
+    return var
+
+
+def now() -> int:
+    """An order that is after that of every symbol so far."""
+    return Symbol(JOURNAL, "", ()).order
+
+
+def is_older(var: Var, start: int) -> bool:
+    """Whether the object existed at this order."""
+    symbol = var.symbol
+    if symbol.stage <= START:
+        return True
+    if type(var.value) is dict and symbol.form in ("{0}.__dict__", "{1}.__get__({0})"):
+        symbol = symbol.args[0]  # An instance's dict gets its symbol when it is first used.
+    return symbol.order < start

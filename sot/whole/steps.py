@@ -1,0 +1,130 @@
+"""The instructions that need a second look in a whole graph, and the refusal for each stop."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sot.executor.frames import Frame
+from sot.executor.identity import boolean
+from sot.executor.opcodes import Step
+from sot.instructions import Op
+from sot.trace.codegen import Recording
+from sot.trace.signals import Break, Stop
+from sot.trace.symbols import GRAPH, JOURNAL, Constant, Node, symbols_in
+from sot.trace.values import NONE, NULL, TENSORS
+from sot.whole import markers, regions
+from sot.whole.errors import Refusal
+from sot.whole.regions import Executor
+from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data, on_data
+from sot.whole.trace import growing_refusal
+
+Look = Callable[[Executor, Frame, Any], None]
+_BEFORE: dict[Op, Look] = {}
+
+
+def _before(*ops: Op) -> Callable[[Look], Look]:
+    def decorate(look: Look) -> Look:
+        _BEFORE.update(dict.fromkeys(ops, look))
+        return look
+
+    return decorate
+
+
+def wrap(steps: Sequence[Step]) -> list[Step]:
+    def both(look: Look, step: Step) -> Step:
+        def run(ex: Any, frame: Frame, arg: Any) -> None:
+            look(ex, frame, arg)
+            step(ex, frame, arg)
+
+        return run
+
+    pairs = zip(Op, steps, strict=True)
+    return [both(_BEFORE[op], step) if op in _BEFORE else step for op, step in pairs]
+
+
+@_before(Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE)
+def _branch(ex: Executor, frame: Frame, target: int) -> None:
+    test = frame.stack[-1]
+    if not is_on_data(test):
+        return
+    if (known := regions.decision(ex, test)) is not None:
+        frame.stack[-1] = boolean(known)
+        return
+    ex.convert(frame, is_needed=True)
+    raise Refusal("unconverted", "this kind of test cannot depend on a tensor's value")
+
+
+@_before(Op.LOAD_FAST, Op.DELETE_FAST, Op.LOAD_DEREF)
+def _load(ex: Executor, frame: Frame, slot: int) -> None:
+    var = frame.slots[slot]
+    if not ex.hints.programs:
+        return
+    if frame.current.op is Op.LOAD_DEREF:
+        var = (var.slots or {}).get("cell_contents") or NULL
+    name = frame.program.slot_names[slot]
+    if type(var.contents) is Unusable:
+        raise var.contents.refusal()
+    if var is ABSENT:
+        raise Refusal("one-branch-only", f"{name!r} is bound on no path that leads here")
+    if var.symbol in ex.trace.optional and ex.trace.decided.get(var.symbol) is None:
+        if not name.startswith(markers.PREFIX):
+            is_bound = on_data(True, Node(operator.is_not, (var.symbol, None)))
+            regions.require(ex, is_bound, True, f"{name!r} is not bound")
+            ex.trace.decided[var.symbol] = True
+
+
+@_before(Op.IS)
+def _is(ex: Executor, frame: Frame, invert: bool) -> None:
+    trace, pair = ex.trace, frame.stack[-2:]
+    if pair[0].symbol is pair[1].symbol or type(pair[0].value) is not type(pair[1].value):
+        return
+    if any(var.symbol in trace.merged or id(var.value) in trace.frozen for var in pair):
+        raise Refusal("data-dependent-value", "which object this is depends on tensor values")
+
+
+@_before(Op.LOAD_ATTR)
+def _attribute(ex: Executor, frame: Frame, name: str) -> None:
+    owner = frame.stack[-1]
+    if name == "requires_grad" and ex.trace.doubts_grad and type(owner.value) in TENSORS:
+        if owner.symbol.stage == GRAPH or owner.symbol in ex.trace.overwritten:
+            reason = "whether this tensor requires grad may depend on tensor values"
+            raise Refusal("data-dependent-value", reason)
+
+
+@_before(Op.CALL_EX)
+def _call_unpacked(ex: Executor, frame: Frame, arg: None) -> None:
+    if ex.trace.runs and is_growing(frame.stack[-2]):
+        raise growing_refusal("unpacking")
+
+
+@_before(Op.RETURN_VALUE, Op.YIELD_VALUE)
+def _leave(ex: Executor, frame: Frame, arg: Any) -> None:
+    if any(region.frame is frame for region in ex.trace.regions):
+        raise regions.leaving_refusal()
+    if frame.stack[-1] is DEAD:
+        frame.stack[-1] = NONE
+
+
+def refusal_for(ex: Executor, stop: Stop) -> Refusal:
+    """What would end a segment ends the whole trace."""
+    if stop.code == "not-traced" or stop.code == "unknown-call":
+        return Refusal("untraceable-call", stop.reason)
+    if isinstance(stop, Break) and stop.code == "tensor-value":
+        return Refusal("data-dependent-value", stop.reason)
+    return Refusal(stop.code, stop.reason)
+
+
+def ensure_usable(recording: Recording) -> None:
+    """Refuse a journal that would store a variable whose paths disagree, as a closure's cell does."""
+    pending, seen = [*recording.effects, *symbols_in(recording.result)], set()
+    while pending:
+        symbol = pending.pop()
+        if symbol.stage != JOURNAL or symbol in seen:
+            continue
+        seen.add(symbol)
+        for arg in symbol.args:
+            if isinstance(arg, Constant) and type(arg.value) is Unusable:
+                refusal = arg.value.refusal()
+                refusal.place = arg.value.place
+                raise refusal
+        pending += [*symbols_in(symbol.args), *(symbol.writes or ())]

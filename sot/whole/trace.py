@@ -1,0 +1,182 @@
+"""The trace of a rehearsal: its writes are undone at the end, and a region's at the region's."""
+
+import contextvars
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sot.executor import exceptions
+from sot.executor.frames import Frame
+from sot.executor.table import kind_of
+from sot.executor.tensor_guards import is_ordinary
+from sot.ir.lowering.private import storage_identity
+from sot.trace.graph import Graph
+from sot.trace.history import History
+from sot.trace.signals import Break
+from sot.trace.symbols import GRAPH, JOURNAL, START, Node, Symbol, Tree
+from sot.trace.trace import Trace
+from sot.trace.values import TENSORS, Var
+from sot.whole import changes
+from sot.whole.changes import Writes
+from sot.whole.errors import Refusal
+from sot.whole.stand_ins import Run, Unusable, is_older, now
+from sot.whole.undo import Undo
+
+_CACHED_FUNCTION = type(functools.cache(len))
+# What these write is never read again, or is only a traceback.
+_IMMATERIAL = (next, exceptions.add_entry, exceptions.set_context)
+
+# How a path through a region has jumped.
+WENT_ON, SKIPPED, RETURNED = range(3)
+
+
+@dataclass(eq=False)
+class Region:
+    """A branch, or a turn of a loop, that is being traced."""
+
+    frame: Frame
+    label: int
+    is_loop: bool
+    start: int = field(default_factory=now)
+    writes: Writes = field(default_factory=Writes)
+    pinned: list[tuple[Var, Symbol]] = field(default_factory=list)
+    """The older sizes that a check inside the region has fixed."""
+    jumped: int = WENT_ON
+
+
+class WholeGraph(Graph):
+    needs_restart = False
+    """Whether a failure after a write to an outer tensor must run the call again."""
+    can_restart = True
+    """Whether copying values back undoes every such write."""
+
+    def ensure_checkable(self, symbol: Symbol | None = None) -> None:
+        if isinstance(symbol, Node) and symbol.on_data:
+            reason = "this needs the exact value of a number or size that depends on tensor values"
+            raise Break("data-dependent-value", reason)
+        if self.wrote_outer and not self.can_restart:
+            super().ensure_checkable(symbol)
+        self.needs_restart = self.needs_restart or self.wrote_outer
+
+
+class WholeTrace(Trace):
+    graph: WholeGraph
+
+    def __init__(self, history: History, dynamic: bool, site: Callable[[], Hashable]) -> None:
+        super().__init__(history, dynamic, site)
+        self.graph = WholeGraph()
+        self.undo = Undo()
+        self.regions: list[Region] = []
+        self.runs: set[Symbol] = set()
+        self.frozen: dict[int, Var] = {}
+        """Containers that a merge has copied, and the copies. A write would miss the other."""
+        self.merged: set[Symbol] = set()
+        """Tensors that may be any of several."""
+        self.loose: set[Symbol] = set()
+        """Numbers whose type depends on tensor values."""
+        self.optional: set[Symbol] = set()
+        """Values that are None on a path that never bound them."""
+        self.decided: dict[Symbol, bool] = {}
+        """The tests whose outcome this path knows."""
+        self.sources: defaultdict[int, set[Symbol]] = defaultdict(set)
+        """By a witness's storage, the outer tensors that it may stand for."""
+        self.overwritten: set[Symbol] = set()
+        self.has_diverged = False
+        """Whether witnesses may hold other values than this call will compute."""
+        self.doubts_grad = False
+        """Whether `requires_grad` of a witness may differ from the real tensor's."""
+
+    def use(self, var: Var) -> type:
+        if var.typed:
+            return type(var.value)
+        if type(var.contents) is Unusable:
+            raise var.contents.refusal()
+        if type(var.contents) is Run:
+            raise growing_refusal("this")
+        kind = super().use(var)
+        if kind in TENSORS and var.symbol.stage == START and is_ordinary(var.value):
+            self.sources[storage_identity(var.value)].add(var.symbol)
+        return kind
+
+    def ensure_steady(self, value: Any) -> None:
+        """A whole graph has no break to offer, so each new value is traced."""
+
+    def _expect(self, var: Var) -> None:
+        if self.regions and var.symbol.stage == GRAPH:
+            self.regions[-1].pinned.append((var, var.symbol))
+        super()._expect(var)
+
+    def _region_after(self, var: Var) -> Region | None:
+        """The open region, if the object is older than it."""
+        if self.regions and is_older(var, self.regions[-1].start):
+            return self.regions[-1]
+        return None
+
+    def touch(self, var: Var, key: Any = None) -> None:
+        if id(var.value) in self.frozen:
+            reason = f"which {kind_of(var)} this writes to depends on a tensor's value"
+            raise Refusal("conditional-effect", reason)
+        if var.symbol.stage <= START:
+            self.undo.note(var, key)
+        if region := self._region_after(var):
+            region.writes.note(self, var, key)
+
+    def mutate(self, function: Callable[..., Any], target: Var, *args: Var) -> Any:
+        region = self._region_after(target)
+        if region is None:
+            return super().mutate(function, target, *args)
+        if function in _IMMATERIAL:
+            return function(target.value, *[arg.value for arg in args])
+        name = function.__name__
+        is_noted = id(target.value) in region.writes.owners
+        if is_noted and isinstance(target.value, dict) and name != "__setitem__":
+            is_noted = name == "__delitem__" and region.writes.has_added(target, args[0])
+        if not is_noted:
+            raise changes.refusal(f"{name} on a {kind_of(target)}")
+        return super().mutate(function, target, *args)
+
+    def write(self, target: Var, form: str, *args: Tree) -> Symbol:
+        kind = type(target.value)
+        if issubclass(kind, type):
+            self.undo.note_class(target.value)
+        region = self._region_after(target)
+        if region is None or kind is contextvars.ContextVar and not target.fresh:
+            if form == "{0}.append({1})" and args[0] in self.runs:
+                form = "{0}.extend({1})"
+            return super().write(target, form, *args)
+        if id(target.value) not in region.writes.owners and kind is not _CACHED_FUNCTION:
+            raise changes.refusal(
+                f"changing a {'class' if issubclass(kind, type) else kind.__name__}"
+            )
+        if not target.fresh:
+            self.written[id(target.value)] = target
+        return Symbol(JOURNAL, form, ())
+
+    def note_overwrite(self, tensor: torch.Tensor) -> None:
+        self.overwritten |= self.sources[storage_identity(tensor)]
+        self.has_diverged = True
+
+    def is_loose(self, symbol: Tree) -> bool:
+        pending, seen = [symbol], set()
+        while pending and self.loose:
+            node = pending.pop()
+            if isinstance(node, Node) and node.on_data and node not in seen:
+                if node in self.loose:
+                    return True
+                seen.add(node)
+                pending += node.args if node.target not in (int, float, bool, str) else ()
+        return False
+
+    def forget(self) -> None:
+        super().forget()
+        self.frozen.clear()
+
+
+def growing_refusal(what: str) -> Refusal:
+    return Refusal(
+        "growing-list", f"{what} cannot take a list whose length depends on tensor values"
+    )

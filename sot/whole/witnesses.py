@@ -1,0 +1,162 @@
+"""Tensor operations in a rehearsal. They must give results of the right layout, and do no more.
+
+Most run on the witnesses. One that writes to an outer tensor gets a copy. One that might have an
+effect, or that fails on values which the path may never see, runs on shapes alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sot import private_torch
+from sot.executor import modes
+from sot.executor import tensor_table as table
+from sot.executor.tensor_table import Operation
+from sot.ir.plan import map_leaves, tensors_in
+from sot.trace.values import Var
+from sot.whole import changes
+from sot.whole.errors import OperatorFailed, Refusal
+from sot.whole.stand_ins import is_older
+from sot.whole.trace import WholeTrace
+
+Function = Callable[..., Any]
+_SUBSCRIPTS = ("getitem", "setitem")
+
+
+class Draws:
+    """The state of every random generator before the rehearsal drew from it."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, tuple[Any, Any]] = {}
+        self._had_devices = torch.cuda.is_initialized()
+        self.keep(modes.generator_states([]))
+
+    def keep(self, states: list[tuple[Any, Any]]) -> None:
+        for generator, state in states:
+            self._states.setdefault(id(generator), (generator, state))
+
+    def rewind(self) -> None:
+        if torch.cuda.is_initialized() and not self._had_devices:
+            for generator in torch.cuda.default_generators:
+                generator.manual_seed(generator.initial_seed())
+        for generator, state in self._states.values():
+            generator.set_state(state)
+
+
+def operate(
+    trace: WholeTrace, op: Operation, function: Function, operands: list[Any], written: list[Var]
+) -> Any:
+    """`operands` are the positional arguments and then the dict of keywords."""
+    *args, kwargs = operands
+    if op.custom and not _is_harmless(function):
+        trace.graph.can_restart, trace.has_diverged = False, True
+        try:
+            return _on_shapes(trace, function, args, kwargs)
+        except Exception:
+            reason = (
+                f"{function} cannot run on shapes alone, and running it twice could have effects"
+            )
+            raise Refusal("no-shape-rule", reason) from None
+    reshapes = "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE
+    if reshapes and trace.regions and any(is_older(v, trace.regions[-1].start) for v in written):
+        raise changes.refusal("a change of a tensor's sizes or flags in place")
+    originals = {id(var.value): var.value for var in written if var.contents.outer}
+    copies = {key: _copy(tensor) for key, tensor in originals.items()}
+    flags = [var.value.requires_grad for var in written]
+    result = _run(trace, op, function, *_mapped(lambda v: copies.get(id(v), v), args, kwargs))
+    for var, flag in zip(written, flags, strict=True):
+        after = copies.get(id(var.value), var.value).requires_grad
+        if after != flag and (trace.regions or var.contents.outer):
+            trace.doubts_grad = trace.graph.continues_history = True
+        if var.contents.outer and (op.in_place or not flag):
+            trace.note_overwrite(var.value)
+            if after and torch.is_grad_enabled():
+                trace.graph.can_restart = False
+    back = {id(copy): originals[key] for key, copy in copies.items()}
+    return map_leaves(lambda value: back.get(id(value), value), result) if back else result
+
+
+def _is_harmless(function: Any) -> bool:
+    """Whether an operator that is called directly is torch's own, and writes to nothing."""
+    is_packet = isinstance(function, private_torch.OperatorPacket)
+    overloads = (
+        [getattr(function, name) for name in function.overloads()] if is_packet else [function]
+    )
+    return all(
+        op.namespace == "aten"
+        and not any(
+            a.written and not (is_packet and a.name == "out") for a in private_torch.arguments(op)
+        )
+        for op in overloads
+    )
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.preserve_format)
+
+
+def _mapped(change: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return map_leaves(change, args), {name: map_leaves(change, v) for name, v in kwargs.items()}
+
+
+def _run(trace: WholeTrace, op: Operation, function: Function, args: Any, kwargs: Any) -> Any:
+    indexes = op.stem in table.INDEXING or op.stem in _SUBSCRIPTS
+    attempts = [lambda: function(*args, **kwargs)]
+    if indexes:
+        attempts.append(lambda: function(*_first_items(op, args), **kwargs))
+    attempts.append(lambda: _on_shapes(trace, function, args, kwargs))
+    if trace.has_diverged and not all(t.is_cpu for t in tensors_in([args, list(kwargs.values())])):
+        # A bad value is fatal on an accelerator, and this path may never see these.
+        if indexes:
+            del attempts[0]
+        elif table.VALUE_CHECKED.search(op.stem):
+            attempts.reverse()
+    failure = None
+    for attempt in attempts:
+        try:
+            return attempt()
+        except Exception as error:
+            failure = failure or f"{type(error).__name__} in {op.name}: {error}"
+            trace.has_diverged = True
+    raise OperatorFailed(failure)
+
+
+def _first_items(op: Operation, args: list[Any]) -> list[Any]:
+    """The same arguments, with every index zero."""
+
+    def zero(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype in (torch.int64, torch.int32):
+            return torch.zeros_like(value)
+        return 0 if type(value) is int and op.stem in _SUBSCRIPTS else value
+
+    kept = 0 if op.stem.startswith("embedding") and not args[0].is_floating_point() else 1
+    return [*args[:kept], *map_leaves(zero, args[kept:])]
+
+
+def _on_shapes(trace: WholeTrace, function: Function, args: Any, kwargs: Any) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+    with private_torch.fake_tensors() as to_fake:
+
+        def fake(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            originals[id(stand_in := to_fake(value))] = value
+            return stand_in
+
+        given, named = _mapped(fake, args, kwargs)
+        result = function(*given, **named)
+
+    def real(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or id(value) in originals:
+            return originals.get(id(value), value)
+        blank = torch.empty_strided(
+            value.shape, value.stride(), dtype=value.dtype, device=value.device
+        )
+        blank.untyped_storage().fill_(0)
+        if value.requires_grad:
+            trace.graph.continues_history = True
+            return _copy(blank.requires_grad_())
+        return blank
+
+    return map_leaves(real, result)
