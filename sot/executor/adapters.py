@@ -249,6 +249,50 @@ class Product(State):
         return product
 
 
+class Pairwise(State):
+    blank = staticmethod(lambda: itertools.pairwise(()))
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        self.source: Any = iter(iterable)
+        self.last: tuple[Any, ...] = ()
+
+    def advance(self) -> Any:
+        source, self.source = self.source, None
+        items = () if source is None else self.last or _one_of_each((source,))
+        items += _one_of_each((source,)) if items else ()
+        if len(items) < 2:
+            return DONE
+        self.source, self.last = source, items[1:]
+        return items
+
+    def real(self) -> Iterator[Any]:
+        rest = () if self.source is None else itertools.chain(self.last, _Unasked(self.source))
+        return itertools.pairwise(rest)
+
+
+class Accumulate(State):
+    blank = staticmethod(lambda: itertools.accumulate(()))
+
+    def __init__(self, iterable: Iterable[Any], function: Function | None) -> None:
+        self.source, self.function = iter(iterable), function
+        self.total: tuple[Any, ...] = ()
+
+    def advance(self) -> Any:
+        item = next(self.source, DONE)
+        if item is not DONE:
+            for total in self.total:
+                item = total + item if self.function is None else self.function(total, item)
+            self.total = (item,)
+        return item
+
+    def real(self) -> Iterator[Any]:
+        items = itertools.chain(self.total, _Unasked(self.source))
+        totals = itertools.accumulate(items, self.function)
+        for _ in self.total:
+            next(totals)
+        return totals
+
+
 class Indexed(State):
     """The iterator over an object that has only `__getitem__`."""
 

@@ -12,7 +12,7 @@ from sot.executor.classes import allocate
 from sot.executor.fields import field, special
 from sot.executor.identity import is_none
 from sot.executor.iterators import direct_items
-from sot.executor.pure import is_plain, pure
+from sot.executor.pure import as_int, is_plain, pure
 from sot.executor.sequences import (
     base_of,
     edit,
@@ -31,7 +31,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.instructions import semantics
-from sot.trace.signals import Break
+from sot.trace.signals import Break, Raised
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Items, Var, literal
 
@@ -42,6 +42,8 @@ _EMPTY = literal(())
 
 def _integer(trace: Trace, var: Var) -> int:
     if trace.use(var) not in (int, bool):
+        if (number := as_int(var)) is not None:
+            return number.value  # type: ignore[no-any-return]
         _ensure_not_tensor(var)
         raise unsupported("an index that is not a plain int")
     return trace.pin(var)  # type: ignore[no-any-return]
@@ -171,7 +173,7 @@ def _contains(method: Function, ex: Executor, sequence: Var, item: Var) -> Resul
 @native_family(*methods(_SEQUENCES, "index count"), *methods(torch.Size, "numel"))
 def _search(method: Any, ex: Executor, sequence: Var, *args: Var) -> Result:
     if method.__name__ != "index" or len(args) != 1 or is_plain(sequence, *args):
-        return pure(ex.trace, method, [sequence, *args], comparing=True)
+        return pure(ex.trace, method, [sequence, *args], comparing=method.__name__ != "numel")
     items, nothing = _searchable(ex, sequence), make_like(ex.trace, list, [])
     if method is not list.index:
         nothing = _EMPTY if method is tuple.index else ex.trace.create(deque)
@@ -265,7 +267,10 @@ def _sort(ex: Executor, target: Var, *, key: Var = NONE, reverse: Var = FALSE) -
 def _sort_by(ex: Executor, target: Var, keys: Var, reverse: Var) -> Var:
     trace = ex.trace
     trace.use(target)
-    order = pure(trace, _order, [keys, reverse], comparing=True).value
+    try:
+        order = pure(trace, _order, [keys, reverse], comparing=True).value
+    except Raised:
+        raise Break("error", "these items cannot be sorted") from None
     items = items_of(trace, target)
     return edit(trace, list.__setitem__, target, slice(None), [items[at] for at in order]) or NONE
 

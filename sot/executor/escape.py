@@ -7,6 +7,7 @@ It is made real, and put in its stand-in's place wherever that was stored.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from types import MethodType
 
 from sot.executor import adapters, mappings, sequences
 from sot.executor.fields import CELL_CONTENTS, bind, set_member
@@ -89,7 +90,7 @@ def _can_carry(var: Var, parents: list[Var], is_root: bool, escaped: Group) -> b
         keys = contents.keys.value
         plain = len(keys) <= _MOST_CARRIED_KEYS and all(type(key) in (str, int) for key in keys)
         return plain and mappings.is_dict(contents.container) and contents.version != Walk.ENDED
-    if var.virtual:
+    if var.virtual or var.fresh and type(var.value) in (tuple, MethodType):
         return True
     if type(var.value) is dict and var.fresh:
         owned = len(parents) == 1 and is_plain_instance(parents[0])

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, NoReturn
 
-from sot.executor.frames import Frame, is_tracer_file
+from sot.executor.frames import Adapter, Frame, Generator, is_tracer_file
+from sot.executor.sequences import append, make_list
 from sot.executor.table import Executor
 from sot.instructions import stub_code
 from sot.trace.signals import Finished
 from sot.trace.trace import Trace
-from sot.trace.values import NONE, Var, literal
+from sot.trace.values import NONE, Var, has_finalizer, literal
 
 Stub = Callable[..., Any]
 
@@ -23,9 +24,15 @@ def stub_of(frame: Frame) -> Stub:
     return FunctionType(stub_code(frame.program, max(frame.pc - 1, 0)), frame.globals.value)
 
 
-def add_entry(error: BaseException, stub: Stub) -> None:
+class _Locals(dict[str, Any]):
+    """A stub's keywords, of which it has none. They keep a frame's locals alive."""
+
+    kept: Any
+
+
+def add_entry(error: BaseException, stub: Stub, kept: Any = None) -> None:
     """Add a stub's frame to the traceback."""
-    frame = next(_detached(stub))
+    frame = next(_detached(stub, kept))
     entry = TracebackType(_TRACEBACK.__get__(error), frame, frame.f_lasti, frame.f_lineno)
     _TRACEBACK.__set__(error, entry)
 
@@ -43,9 +50,11 @@ def trim_traceback(error: BaseException, stubs: tuple[Stub, ...] = ()) -> None:
     _TRACEBACK.__set__(error, entry)
 
 
-def _detached(stub: Stub) -> Iterator[FrameType]:
+def _detached(stub: Stub, kept: Any) -> Iterator[FrameType]:
     # A generator's frame forgets its caller, whose locals the traceback would otherwise keep.
-    yield stub(sys._getframe, (), {})
+    keywords = _Locals()
+    keywords.kept = kept
+    yield stub(sys._getframe, (), keywords)
 
 
 def set_context(error: BaseException, handled: BaseException | None) -> None:
@@ -106,16 +115,18 @@ def throw(ex: Executor, error: Var, chains: bool) -> None:
 def unwind(ex: Executor, error: Var, is_new: bool) -> None:
     """Go to the innermost handler. A frame that raises again has its traceback entry already."""
     trace, frames = ex.trace, ex.frames
+    trace.use(error)
     while frames:
         frame = frames[-1]
         if is_new and not frame.hidden:
-            trace.mutate(add_entry, error, literal(stub_of(frame)))
+            _add_entry(trace, error, frame)
         handler = frame.current.handler
         if handler is not None:
             frame.pc = handler.index
             frame.stack[handler.depth :] = [literal(0), error] if handler.push_offset else [error]
             return
         frames.pop()
+        _keep_locals(trace, error, frame)
         if frame.attribute is not None and issubclass(trace.use(error), AttributeError):
             trace.mutate(_name_attribute, error, frame.attribute[0], literal(frame.attribute[1]))
         if frame.generator is not None:
@@ -123,6 +134,21 @@ def unwind(ex: Executor, error: Var, is_new: bool) -> None:
             error = _leave_generator(trace, error)
         is_new = True
     raise Finished(error, True)
+
+
+def _add_entry(trace: Trace, error: Var, frame: Frame) -> None:
+    assert error.slots is not None
+    kept = error.slots["locals", len(error.slots)] = error.slots["locals"] = make_list(trace, [])
+    trace.mutate(add_entry, error, literal(stub_of(frame)), kept)
+
+
+def _keep_locals(trace: Trace, error: Var, frame: Frame) -> None:
+    """A traceback keeps a frame's locals, which shows if dropping one runs code."""
+    kept = error.slots and error.slots.get("locals")
+    if kept and not frame.hidden:
+        for var in frame.slots:
+            if type(var.contents) in (Generator, Adapter) or has_finalizer(var.value):
+                append(trace, kept, var)
 
 
 def _name_attribute(error: AttributeError, owner: object, name: str) -> None:

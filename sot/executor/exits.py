@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import compress, count
 from typing import Any
 
 from sot import instructions
@@ -14,7 +15,7 @@ from sot.executor.table import NO_KEYWORDS, Executor
 from sot.report import Place
 from sot.trace.aliases import guard_distinct
 from sot.trace.codegen import Recording
-from sot.trace.graph import BY_DATA, TensorFacts
+from sot.trace.graph import FIXED, TensorFacts
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Stop
 from sot.trace.symbols import Constant, Symbol
 from sot.trace.trace import living
@@ -144,8 +145,9 @@ def _describe_exit(
     for index, var in enumerate(packer.state):
         if var.symbolic:
             changing.append(index)
-        elif type(var.contents) is TensorFacts and var.contents.layout == BY_DATA:
-            changing.append((index, "sizes"))
+        elif type(facts := var.contents) is TensorFacts and facts.layout != FIXED:
+            free = ["sizes"] if facts.free is None else compress(count(), facts.free)
+            changing += [(index, dim) for dim in free]
     if code == "tensor-value" and isinstance(end, Break):
         changing.append(len(packer.state))
     upcoming = frames and frames[-1].instructions[frames[-1].pc :][:1]
@@ -154,8 +156,8 @@ def _describe_exit(
         shape,
         ex.place(),
         ex.call_stack(),
-        code not in _UNOBSERVED,
-        handled[-1] if handled and code not in _UNOBSERVED else None,
+        code not in _UNOBSERVED or bool(handled),
+        handled[-1] if handled else None,
         catches,
         isinstance(end, Abandon),
         handed_over is not None and handed_over.mode is Mode.DISCARD,

@@ -66,10 +66,16 @@ def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]
         return Symbol(JOURNAL, call_form(len(trees)), (Constant(function), *trees))
     if stage == GRAPH:
         on_data = any(isinstance(symbol, Node) and symbol.on_data for symbol in symbols)
+        if hasattr(function, "__objclass__"):  # fx cannot name a C method
+            function, trees = call_method, [function.__name__, *trees]
         return Node(pow if function is operator.pow else function, tuple(trees), None, on_data)
     if function in _FORMS:
         return Symbol(START, _FORMS[function], tuple(trees))
     return Symbol(START, call_form(len(trees)), (Constant(function), *trees))
+
+
+def call_method(name: str, owner: Any, *args: Any) -> Any:
+    return getattr(owner, name)(*args)
 
 
 def _expect_type(

@@ -267,6 +267,16 @@ def _repeat(ex: Executor, value: Var, times: Var | None = None) -> Result:
     return start(ex, adapters.Repeat, value, times or NONE)
 
 
+@native(itertools.pairwise)
+def _pairwise(ex: Executor, iterable: Var) -> Result:
+    return start_on(ex, adapters.Pairwise, iterable, iterables=slice(1))
+
+
+@native(itertools.accumulate)
+def _accumulate(ex: Executor, iterable: Var, function: Var = NONE) -> Result:
+    return start_on(ex, adapters.Accumulate, iterable, function, iterables=slice(1))
+
+
 @native(itertools.product)
 def _product(ex: Executor, *iterables: Var) -> Result:
     return start_on(ex, adapters.Product, *iterables, iterables=slice(None))

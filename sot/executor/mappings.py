@@ -10,15 +10,15 @@ import torch
 
 from sot.executor.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
-from sot.trace.symbols import START, Tree
+from sot.trace.symbols import START, Constant, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import (
+    HEAP_TYPE,
     IMMUTABLES,
     SCALARS,
     Entries,
     Var,
-    class_mro,
-    class_namespace,
+    class_flags,
     has_finalizer,
     literal,
 )
@@ -82,6 +82,9 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         return key.value, tree_of(key)
     if not has_plain_equality(kind) or issubclass(kind, str | int) and not key.known:
         raise unsupported(f"a {kind_of(key)} as a key")
+    if class_flags(kind) & HEAP_TYPE and ("equality", id(kind)) not in trace.memo:
+        trace.memo["equality", id(kind)] = kind
+        trace.guard("{1}({0})", trace.type_of(key).symbol, Constant(has_plain_equality))
     if issubclass(kind, tuple):
         trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
         return key.value, FRESH if any(tree is FRESH for tree in trees) else trees
@@ -91,9 +94,8 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
 def has_plain_equality(kind: type) -> bool:
     if kind is types.BuiltinFunctionType:
         return True
-    spaces = [class_namespace(base) for base in class_mro(kind)]
-    hashing = next(space["__hash__"] for space in spaces if "__hash__" in space)
-    equality = next(space["__eq__"] for space in spaces if "__eq__" in space)
+    hashing = type.__getattribute__(kind, "__hash__")
+    equality = type.__getattribute__(kind, "__eq__")
     return id(hashing) in _PLAIN_HASHES and id(equality) in _PLAIN_EQUALITIES
 
 
@@ -192,7 +194,11 @@ def _guard_keys(trace: Trace, var: Var, original: list[Any]) -> None:
     if trace.history.varies(listing.path, len(original)):
         trace.ensure_steady(str(len(original)))
     if all(type(key) is str for key in original):
-        trace.guard(form + " == {1}", var.symbol, literal(original).symbol)
+        trace.guard(
+            f"{{{{*map(type, {form[2:-1]})}}}} <= {{{{str}}}} and {form} == {{1}}",
+            var.symbol,
+            literal(original).symbol,
+        )
         keys = [literal(key) for key in original]
     else:
         trace.guard("len({0}) == {1}", listing, len(original))

@@ -40,6 +40,8 @@ _WRITABLE: dict[tuple[type, str], Any] = {
     (types.FunctionType, "__doc__"): object,
     (types.FunctionType, "__module__"): object,
     (types.FunctionType, "__annotations__"): dict,
+    (types.FunctionType, "__type_params__"): tuple,
+    (types.FunctionType, "__annotate__"): (types.NoneType, types.FunctionType),
     (types.CellType, "cell_contents"): object,
     (BaseException, "__cause__"): _OPTIONAL_EXCEPTION,
     (BaseException, "__context__"): _OPTIONAL_EXCEPTION,
@@ -82,11 +84,22 @@ def read(ex: Executor, owner: Var, descriptor: Var) -> Var | None:
         return item_at(trace, owner, literal(home.__match_args__.index(name)))
     if issubclass(home, BaseException):
         if name in _SET_BY_RAISING:
-            value = descriptor.value.__get__(owner.value)
-            return trace.late(value, "{1}.__get__({0})", owner, descriptor.symbol)
+            return _read_late(ex, owner, descriptor)
+    elif kind is types.FunctionType and owner.fresh and name not in (owner.slots or ()):
+        if name in ("__doc__", "__module__"):
+            return literal(descriptor.value.__get__(owner.value))
+        return _read_late(ex, owner, descriptor)
     elif home not in _PLAIN_OWNERS and home is not torch.Generator or owner.slots is None:
         raise unsupported(f"{name} of a {kind_of(owner)}")
     return member(trace, owner, descriptor, name)
+
+
+def _read_late(ex: Executor, owner: Var, descriptor: Var) -> Var:
+    value = descriptor.value.__get__(owner.value)
+    var = ex.trace.late(value, "{1}.__get__({0})", owner, descriptor.symbol)
+    if type(value) is types.TracebackType and "locals" in (owner.slots or ()):
+        var.typed = True  # This segment has added an entry, so there is one.
+    return var
 
 
 def _read_dict(ex: Executor, owner: Var) -> Var:
@@ -117,7 +130,7 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
     accepted = _WRITABLE.get((descriptor.value.__objclass__, name))
     if accepted is None or value is None or value.virtual:
         raise unsupported(f"setting {name} of a {kind_of(owner)}")
-    from_field = name in _SET_BY_RAISING and value.slots is not None and "owner" in value.slots
+    from_field = value.slots is not None and "owner" in value.slots
     if accepted is not object and not from_field:
         trace.use(value)
     if not issubclass(type(value.value), accepted):

@@ -15,7 +15,7 @@ from sot.executor.expressions import compute
 from sot.executor.fields import field, special
 from sot.executor.identity import boolean, same, subject_of
 from sot.executor.iterators import ensure_iterable
-from sot.executor.pure import is_plain, pure
+from sot.executor.pure import as_int, is_plain, pure
 from sot.executor.sequences import items_of, make_like, make_tuple
 from sot.executor.table import (
     HANDLERS,
@@ -95,6 +95,8 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     if name != stem and (method := special(trace, left, f"__{name}__")) is not None:
         attempts.insert(0, (method, left, right))
         _ensure_plain(attempts)
+    if (numbers := _as_numbers(attempts, left, right)) is not None:
+        return binary(function, ex, *numbers)
     if any(is_python(method) for method, _, _ in attempts):
         sign = (
             _SIGNS[stem] + "=" if name != stem else "** or pow()" if stem == "pow" else _SIGNS[stem]
@@ -123,6 +125,14 @@ def _attempts(
         attempts.insert(0 if goes_first else len(attempts), (backward, right, left))
     _ensure_plain(attempts)
     return attempts
+
+
+def _as_numbers(attempts: list[Attempt], left: Var, right: Var) -> tuple[Var, Var] | None:
+    """The operands, if one is an `IntEnum` member that leaves this operator to `int`."""
+    numbers = as_int(left) or left, as_int(right) or right
+    plain = all(type(var.value) in _NUMBERS | TENSORS for var in numbers)
+    own = any(is_python(method) and as_int(owner) for method, owner, _ in attempts)
+    return numbers if plain and not own and numbers != (left, right) else None
 
 
 def _ensure_plain(attempts: list[Attempt]) -> None:
@@ -162,6 +172,8 @@ def _on_containers(ex: Executor, function: Function, left: Var, right: Var) -> R
     if function is operator.add and all(kind in (tuple, torch.Size) for kind in kinds):
         items = [*items_of(trace, left), *items_of(trace, right)]
         if torch.Size not in kinds:
+            if not left.value or not right.value:
+                return right if right.value else left
             return make_tuple(items)
         if all(trace.use(item) is int for item in items):
             return make_like(trace, type(left.value + right.value), items)
@@ -211,6 +223,8 @@ def compare(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     if is_plain(left, right) and (first is second or not equality):
         return pure(trace, function, [left, right], comparing=True)
     attempts = _attempts(ex, left, f"__{name}__", right, f"__{reflected}__", True)
+    if (numbers := _as_numbers(attempts, left, right)) is not None:
+        return compare(function, ex, *numbers)
     if not any(is_python(method) for method, _, _ in attempts):
         if first is second and first in (list, tuple):
             return ex.run(polyfills.compare_sequences, trace.constant(function), left, right)
@@ -319,7 +333,7 @@ def _get_item(ex: Executor, container: Var, key: Var) -> Result:
     if kind in TENSORS:
         return _on_tensors(ex, operator.getitem, "__getitem__", container, key)
     if kind in (str, bytes, range):
-        return pure(trace, operator.getitem, [container, key])
+        return pure(trace, operator.getitem, [container, as_int(key) or key])
     method = special(trace, container, "__getitem__")
     if method is None and is_class(container):
         return _class_item(ex, container, key)

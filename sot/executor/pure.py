@@ -16,7 +16,7 @@ from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsup
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant, Tree, call_form
 from sot.trace.trace import Trace, tree_of
-from sot.trace.values import IMMUTABLES, SCALARS, Entries, Items, Var
+from sot.trace.values import IMMUTABLES, SCALARS, Entries, Items, Var, literal
 
 _DEEPEST = 32
 
@@ -138,6 +138,12 @@ def _adopt(
         var.contents.keys = {key: trace.constant(key) for key in value}
         var.contents.found = dict(var.contents.keys)
     return var
+
+
+def as_int(var: Var) -> Var | None:
+    """The number that a member of an `IntEnum` is to C code."""
+    is_member = var.known and issubclass(type(var.value), Enum) and issubclass(type(var.value), int)
+    return literal(int.__int__(var.value)) if is_member else None
 
 
 def is_plain(*args: Var) -> bool:

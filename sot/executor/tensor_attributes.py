@@ -12,6 +12,7 @@ from sot.executor.table import Executor, Keywords, unsupported
 from sot.executor.tensor_guards import facts_of
 from sot.executor.tensor_table import describe
 from sot.trace.graph import BY_DATA, FIXED
+from sot.trace.signals import Split
 from sot.trace.symbols import GRAPH, Node
 from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Var, literal
@@ -33,6 +34,8 @@ def read(ex: Executor, tensor: Var, name: str) -> Var:
     trace = ex.trace
     if name in _VIEWS:
         return tensors.apply(ex, describe(getattr, name), getattr, [tensor, literal(name)], {})
+    if name in ("requires_grad", "is_leaf") and "history written" in trace.memo:
+        raise Split("size-after-write", f"{name} may depend on which tensors share a storage")
     if name == "grad":
         return gradients.read(trace, tensor)
     if name in _OF_SOURCES:

@@ -64,6 +64,10 @@ INDEXING = _names("""
     cross_entropy_loss nll_loss nll_loss_nd div divide floor_divide floordiv rfloordiv remainder
     fmod mod rmod pow setitem""")
 
+# Of those two kinds, these also take numbers, and so a tensor in place of one.
+TAKES_A_DIM = re.compile("^(cat|concat|concatenate|stack|gather|scatter.*|index_(?!put).*)$")
+TAKES_SIZES = re.compile("^conv|layer_norm|rms_norm|along_dim")
+
 # These check floating values on the host, on every device.
 VALUE_CHECKED = re.compile(
     "linalg(?!_(vector_|matrix_)?norm)|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"

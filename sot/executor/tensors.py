@@ -9,14 +9,14 @@ import torch
 from sot.executor import counters, deferred, exceptions, modes
 from sot.executor import tensor_table as table
 from sot.executor.fields import field
-from sot.executor.pure import NotPlain
+from sot.executor.pure import NotPlain, as_int
 from sot.executor.sequences import is_sequence, items_of, length_of, make_like
 from sot.executor.table import Executor, Keywords, kind_of, unsupported
 from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break
-from sot.trace.symbols import JOURNAL, Node, Tree
+from sot.trace.symbols import JOURNAL, START, Node, Tree
 from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
 
@@ -44,6 +44,8 @@ class Operands:
             return var.symbol
         if kind in SCALARS:
             return self._scalar(var, kind)
+        if (number := as_int(var)) is not None:
+            return number.value
         if kind is type and var.value in _DTYPES:
             return _DTYPES[var.value]
         if var.known and kind in IMMUTABLES:
@@ -99,6 +101,10 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if op.name in table.NOT_TRACED:
         raise unsupported(f"torch's {op.name}")
     modes.guard_ambient(trace)
+    if "dropout" in op.stem:  # At a rate of zero it returns its input.
+        for arg in (*args, *kwargs.values()):
+            if trace.use(arg) is float:
+                trace.pin(arg)
     operands = Operands(trace, op.name in _JOINS)
     trees = tuple([operands.convert(arg) for arg in args])
     keywords = {name: operands.convert(value) for name, value in kwargs.items()}
@@ -112,8 +118,16 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         deferred.before_operation(
             trace, operands.tensors, operands.tensors if op.custom else written, lasting
         )
-    if (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout):
+    may_fail = (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout)
+    if may_fail:
         ex.keep_failure_exact(op)
+    if (
+        op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS
+        and layout == BY_DATA != operands.layout
+    ):
+        raise Break("tensor-value", "a tensor's value decides the rank of this result")
+    if writes_outer and torch.is_grad_enabled():
+        _guard_history(trace, written, operands)
     checks_rank = _rank_may_change(op, operands)
     if checks_rank:
         graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
@@ -125,8 +139,10 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     graph.nodes.append(node)
     graph.size += 1
     ex.progress()
+    # The first write is either rejected or done, unless it can fail half-way.
+    is_lasting = graph.wrote_outer or writes_outer and (may_fail or len(written) != 1)
     graph.wrote_outer = graph.wrote_outer or writes_outer
-    if graph.wrote_outer:
+    if is_lasting:
         node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
     if checks_rank:
         graph.check(Node("dim", (node,)), result.dim())
@@ -225,12 +241,18 @@ def _result_layout(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Ope
     stem = op.stem
     if op.custom or stem in table.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
         return BY_DATA
-    if on.free_ints or on.free_floats and stem not in table.OPERANDS_ONLY | _FLOAT_OPERANDS:
-        return max(on.layout, BY_SIZES)
-    return on.layout
+    if _is_elementwise(stem) or not on.free_ints and stem in _FLOAT_OPERANDS:
+        return on.layout
+    return max(on.layout, BY_SIZES) if on.free_ints or on.free_floats else on.layout
 
 
-_FLOAT_OPERANDS = frozenset({"div", "pow", "full", "full_like", "new_full", "dropout", "tensor"})
+def _is_elementwise(stem: str) -> bool:
+    """Whether numbers among the arguments are operands, which decide no size."""
+    takes_numbers = table.TAKES_A_DIM.search(stem) or table.TAKES_SIZES.search(stem)
+    return (stem in table.OPERANDS_ONLY or stem in ("div", "pow")) and not takes_numbers
+
+
+_FLOAT_OPERANDS = frozenset({"full", "full_like", "new_full", "tensor"})
 
 
 def _sizes_come_from_values(
@@ -246,8 +268,13 @@ def _sizes_come_from_values(
         return len(on.tensors) > 1 or len(args) + len(kwargs) == 1
     if stem == "getitem":
         return _selects_by_value(args[1].value)
+    if table.TAKES_A_DIM.search(stem):
+        return type((args[1] if args[1:] else kwargs.get("dim", NONE)).value) in TENSORS
     if stem in table.OPERANDS_ONLY or stem in table.INDEXING:
-        return False
+        takes_sizes = table.TAKES_SIZES.search(stem)
+        return bool(takes_sizes) and not all(
+            t.is_floating_point() or t.numel() > 1 for t in values_of(on.tensors)
+        )
     first = 1 if args and type(args[0].value) in TENSORS and op.takes_tensor_first else 0
     # torch's C parser takes a tensor for a number only if it has one element.
     given = [*zip(op.parameters, args, strict=False), *kwargs.items()]
@@ -294,11 +321,22 @@ def _tensors_in(var: Var, on: Operands) -> list[Var]:
     return [tensor for tensor in on.tensors if any(tensor.value is value for value in values)]
 
 
+def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
+    """Autograd refuses a write to a leaf, and any other may make its aliases require grad."""
+    for var in written:
+        if var.value.requires_grad and var.symbol.stage == START and not var.contents.is_written:
+            trace.guard_that(var.value.is_leaf, "{0}.is_leaf", var.symbol)
+    if any(var.value.requires_grad for var in on.tensors):
+        trace.memo["history written"] = True
+
+
 def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
     if op.total:
         return False
     if layout != FIXED or table.VALUE_CHECKED.search(op.stem):
+        return True
+    if on.free_floats and not _is_elementwise(op.stem):
         return True
     if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
         return False

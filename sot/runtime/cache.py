@@ -47,7 +47,7 @@ class Point:
 class Root:
     """The points of one function, called in one way under one set of flags."""
 
-    __slots__ = ("backend", "executor", "keep", "points", "settings", "start")
+    __slots__ = ("backend", "executor", "is_shared", "keep", "maker", "points", "settings", "start")
 
     def __init__(
         self,
@@ -62,6 +62,8 @@ class Root:
         self.executor = executor
         self.keep = keep
         """What the ids in this root's key belong to."""
+        self.maker, self.is_shared = 0, False
+        """The id of the first entry that came here, and whether another has."""
         self.start = Point(shape, Arrival.CONTINUE)
         self.points: dict[tuple[Shape, Arrival], Point] = {}
 

@@ -64,6 +64,7 @@ class Entry:
                 return call.finish(pending)
             if pending[0] < 0:
                 return function(*args, **kwargs)
+        root.is_shared = root.is_shared or root.maker != id(self)
         call = Call(root)
         pending = [call.enter(root.start, [function, *args, *kwargs.values()])]
         if pending[0] is not None:
@@ -74,7 +75,7 @@ class Entry:
 
     def _outgrow(self, root: Root) -> bool:
         """Stop sharing a cache that others have filled. Say whether this entry was sharing."""
-        if type(self._mark) is not tuple:
+        if type(self._mark) is not tuple or not root.is_shared:
             return False
         self._mark = object()
         return True
@@ -93,6 +94,7 @@ class Entry:
         root = Root(
             executor.root_shape(count, keywords, names, place), flags, backend, self._executor, code
         )
+        root.maker = id(self)
         for index, name in enumerate(names):
             for dim in self._free_sizes.get(name, ()):
                 root.start.history.expect_change((index, dim))

@@ -35,7 +35,7 @@ _TESTS = {
     "{1} in {0}": Code.CONTAINS,
     "{0}": Code.TRUE,
     "len({0}) == {1}": Code.HAS_LENGTH,
-    "[*{0}] == {1}": Code.HAS_KEYS,
+    "{{*map(type, {0})}} <= {{str}} and [*{0}] == {1}": Code.HAS_KEYS,
     "{0}.dtype is {1}": Code.DTYPE,
     "{0}.layout is {1}": Code.STRIDED,
     "{0}.is_cpu": Code.ON_CPU,

@@ -135,7 +135,12 @@ class Segment:
             raise
         for generator, state in generators:
             generator.set_state(state)
-        return CHECK_FAILED if isinstance(error, CheckFailed) else RESTART
+        if isinstance(error, CheckFailed):
+            return CHECK_FAILED
+        if not isinstance(error, _Unexpected):
+            reason = f"the graph raised {type(error).__name__}, so CPython ran the code again"
+            note("retrace", "restart", reason, self.place)
+        return RESTART
 
     def why_missed(self, line: int) -> str:
         symbol = None if self.source is None else self.source.lines.get(line)

@@ -150,7 +150,8 @@ class Guards {
     const Ref owner(iterator);
     for (auto* expected : items(keys)) {
       PyObject* key = PyIter_Next(iterator);
-      const int equal = key ? PyObject_RichCompareBool(key, expected, Py_EQ) : -1;
+      const int equal =
+          key && PyUnicode_CheckExact(key) ? PyObject_RichCompareBool(key, expected, Py_EQ) : -1;
       Py_XDECREF(key);
       if (equal != 1) return equal;
     }
