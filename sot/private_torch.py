@@ -1,6 +1,6 @@
 """The private torch APIs that backends use. Each has a test that runs on every release."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -66,6 +66,10 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> list[int]:
+    return [tensors[index]._version for index in indices]
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are not simply those in its storage."""
     return bool(
@@ -79,6 +83,33 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 def generator_identity(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
+
+
+# Autograd
+
+current_backward: Callable[[], int] = _C._current_graph_task_id
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the running backward pass wants a gradient for this autograd node."""
+    try:
+        return node is not None and bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # torch declines to say for a leaf that `autograd.grad` asks about
+        return True
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its Python wrapper, which only serves `torch.func`."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+
+
+def autograd_observer() -> str | None:
+    """Name what, if anything, must see each operation that autograd records."""
+    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "a hook on saved tensors, such as checkpointing's,"
+    return "anomaly detection" if torch.is_anomaly_enabled() else None
 
 
 # Dispatch

@@ -18,3 +18,11 @@ MODE_SWITCHES: frozenset[Callable[..., Any]] = frozenset(
         torch.clear_autocast_cache,
     }
 )
+
+
+def ambient() -> tuple[Any, ...]:
+    """The state that the switches change."""
+    torch.autocast_increment_nesting()
+    depth = torch.autocast_decrement_nesting()
+    casts = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), depth, *casts

@@ -67,6 +67,8 @@ class Kernel:
     """The returned tensors, flattened. None stands for one that is no new buffer."""
     writes: list[View]
     node: Node
+    grad_mode: bool = False
+    """Whether it needs grad mode on, to return what its backward reads."""
 
     def operands(self) -> list[View]:
         return [leaf for leaf in leaves(list(self.arguments.values())) if isinstance(leaf, View)]
@@ -92,6 +94,8 @@ class Plan:
     """The new buffers that the caller receives, each with the layout of its base tensor."""
     bumped: list[int] = field(default_factory=list)
     """Input tensors whose version counter a run advances."""
+    lent: set[int] = field(default_factory=set)
+    """Bases that only a backward pass reads. The caller holds all of them or none."""
 
     def input_view(self, position: int) -> View:
         view = self.inputs[position]

@@ -1,7 +1,7 @@
 """A stand-in for a GPU that has the hazards of CUDA graphs, at their worst.
 
 Capture runs no kernel on real memory, a graph holds addresses and not tensors, host reads spoil a
-capture, and a replay ruins everything that other graphs keep in the pool.
+capture, and a replay ruins everything that other graphs keep in its pool.
 """
 
 import threading
@@ -50,7 +50,8 @@ def _run(op, args, kwargs, realise):
 
 
 class _Graph(private_torch.Interceptor):
-    def __init__(self, device, generators):
+    def __init__(self, device, generators, own_pool):
+        self.pool = object() if own_pool else None
         self.device, self.tape, self.blocks, self.spoiled = device, [], [], None
         self.generators = [torch.default_generator, *generators]
 
@@ -90,7 +91,7 @@ class _Graph(private_torch.Interceptor):
     def replay(self):
         assert self.device.lock.locked() and not self.device.user_capture
         for graph in self.device.graphs:
-            for block in graph.blocks:
+            for block in graph.blocks if graph.pool is self.pool else ():
                 _poison(block)
         with torch.inference_mode(False), private_torch.kernels_only():
             for op, args, kwargs, made in self.tape:
@@ -115,8 +116,8 @@ class CpuDouble:
     def warm_up(self, function):
         return function()
 
-    def capture(self, function, generators):
-        graph = _Graph(self, generators)
+    def capture(self, function, generators, own_pool=False):
+        graph = _Graph(self, generators, own_pool)
         try:
             with graph:
                 result = function()

@@ -117,7 +117,7 @@ def test_a_contended_call_runs_eagerly(double):
 def test_a_failed_capture_is_tried_once_and_repeats_no_write(double, monkeypatch):
     attempts = []
 
-    def fail(function, generators):
+    def fail(function, generators, own_pool):
         attempts.append(None)
         raise Refused("capture-failed", "it did")
 

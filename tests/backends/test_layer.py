@@ -173,7 +173,7 @@ REFUSED = {
     "storage": lambda x: x.as_strided((2,), (1,), 1),
     "metadata-write": lambda x: x.unsqueeze_(0),
     "tensor-kind": lambda x: x.view(torch.int32),
-    "host-effect": lambda x: x.requires_grad_(False),
+    "host-effect": lambda x: (x.is_shared(), x)[1],
 }
 
 

@@ -37,7 +37,7 @@ class MetaDevice(private_torch.Interceptor):
             self.captured[-1].append(rules.operator_name(op))
         return op(*args, **kwargs)
 
-    def capture(self, function, generators):
+    def capture(self, function, generators, own_pool):
         self.captured.append([])
         with self:
             return SimpleNamespace(replay=lambda: None), function()
@@ -76,7 +76,7 @@ UNCAPTURABLE = {
     "sampling": ("uncapturable", lambda x, mask, host, f: x.multinomial(1)),
     "a custom operator": ("unknown-operator", lambda x, *_: torch.ops.dy2st_partition.twice(x)),
     "a changing bound": ("changing-float", lambda x, mask, host, f: x.clamp(max=f)),
-    "a changing divisor": ("changing-float", lambda x, mask, host, f: x / f),
+    "a changing exponent": ("changing-float", lambda x, mask, host, f: x**f),
 }
 
 
@@ -91,6 +91,8 @@ CAPTURABLE = {
     "integer indices": lambda x, mask, host, f: x[mask.long()],
     "a mask and a number": lambda x, mask, host, f: torch.where(mask, x, 0.0).masked_fill(mask, 1),
     "a changing factor": lambda x, mask, host, f: x * (1 - f),
+    "a changing divisor": lambda x, mask, host, f: x / f,
+    "a changing step size": lambda x, mask, host, f: x.addcdiv(x, x, value=f).add_(x, alpha=-f),
     "a slice assignment": lambda x, mask, host, f: _assigned(x, slice(2), x[2:]),
     "a norm and dropout": lambda x, mask, host, f: F.dropout(F.layer_norm(x, (4,))),
 }

@@ -227,8 +227,7 @@ def test_modes_may_alternate(rig):
     for mode in [torch.inference_mode, torch.no_grad, torch.enable_grad] * 4:
         with mode():
             assert_identical(run(x, weight), graph(x, weight))
-    assert replays() == 5
-    assert codes() == {"gradient"}
+    assert replays() == 7
     run(x, weight)[0].sum().backward()
     assert weight.grad is not None
 

@@ -50,7 +50,10 @@ class _Pool:
 
 
 class CudaDevice:
-    """One GPU. Its inference graphs leave nothing in their pool, so all of them share one."""
+    """One GPU. Its inference graphs leave nothing in their pool, so all of them share one.
+
+    A training forward leaves its activations, so it has a pool of its own.
+    """
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -97,19 +100,22 @@ class CudaDevice:
         return result
 
     def capture(
-        self, function: Callable[[], T], generators: Sequence[torch.Generator]
+        self,
+        function: Callable[[], T],
+        generators: Sequence[torch.Generator],
+        own_pool: bool = False,
     ) -> tuple[_Owner, T] | None:
         with _if_free(_capture_lock) as mine:
             if not mine:
                 return None
             try:
                 try:
-                    return self._capture_once(function, generators)
+                    return self._capture_once(function, generators, own_pool)
                 except torch.OutOfMemoryError:
                     pass  # the handler's traceback would keep the failed attempt's memory
                 # The allocator cannot flush its cache during a capture.
                 torch.cuda.empty_cache()
-                return self._capture_once(function, generators)
+                return self._capture_once(function, generators, own_pool)
             except Exception as error:
                 raise Refused("capture-failed", f"the CUDA graph capture failed: {error}") from None
             finally:
@@ -117,8 +123,12 @@ class CudaDevice:
                     _buried.pop().reset()
 
     def _capture_once(
-        self, function: Callable[[], T], generators: Sequence[torch.Generator]
+        self, function: Callable[[], T], generators: Sequence[torch.Generator], own_pool: bool
     ) -> tuple[_Owner, T]:
+        if own_pool:
+            with _no_graph_dies(), self._on_side_stream(), _own_workspaces():
+                graph, result = self._record(function, _Pool(), generators)
+            return _Owner(graph, None), result
         pool = self._pool() or _Pool()
         self._pool = lambda: None  # a failure retires the pool
         with _no_graph_dies(), self._on_side_stream(), _own_workspaces():

@@ -31,6 +31,8 @@ def refusal_for(error: Exception) -> Refusal:
     """Any error but `Refused` is a fault of ours, which must not cost the caller a result."""
     if isinstance(error, Refused):
         return error.refusal
+    if isinstance(error, torch.OutOfMemoryError):
+        return Refusal("budget", "there is no memory to prepare a replay")
     return Refusal("fault", f"recording a replay raised {error!r}")
 
 

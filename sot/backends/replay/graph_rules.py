@@ -35,6 +35,29 @@ CAPTURABLE = names("""
     ones ones_like new_ones full full_like new_full fill scalar_tensor arange linspace eye
     rand rand_like randn randn_like randint randint_like uniform normal bernoulli exponential
     native_dropout _assert_async
+    _fused_sgd _fused_adam _fused_adamw _amp_foreach_non_finite_check_and_unscale _amp_update_scale
+""") | names("""
+    convolution_backward _cudnn_rnn_backward mkldnn_rnn_layer_backward
+    _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    cudnn_batch_norm_backward _fused_rms_norm_backward _weight_norm_interface_backward
+    _softmax_backward_data _log_softmax_backward_data gelu_backward glu_backward elu_backward
+    silu_backward mish_backward leaky_relu_backward hardtanh_backward hardswish_backward
+    hardsigmoid_backward hardshrink_backward softshrink_backward softplus_backward
+    threshold_backward log_sigmoid_backward _prelu_kernel_backward native_dropout_backward
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward upsample_nearest1d_backward
+    upsample_nearest2d_backward upsample_nearest3d_backward upsample_linear1d_backward
+    upsample_bilinear2d_backward upsample_bicubic2d_backward upsample_trilinear3d_backward
+    grid_sampler_2d_backward reflection_pad1d_backward reflection_pad2d_backward
+    replication_pad1d_backward replication_pad2d_backward
+    nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward
+    huber_loss_backward binary_cross_entropy_backward embedding_dense_backward
+    select_backward slice_backward diagonal_backward unfold_backward
 """)
 # Overloads of those that check a tensor's values on the host.
 CHECKING_OVERLOADS = names("""
@@ -42,9 +65,6 @@ CHECKING_OVERLOADS = names("""
     masked_fill.Tensor masked_fill_.Tensor linspace.Tensor_Tensor linspace.Tensor_Scalar
     linspace.Scalar_Tensor randint_like.Tensor
 """)
-# A kernel freezes a Python number, but these take a one-element device tensor in its place.
-# Division is absent: CUDA multiplies by a Python number's reciprocal, which rounds differently.
-_TENSOR_FOR_NUMBER = names("add.Tensor sub.Tensor mul.Tensor add_.Tensor sub_.Tensor mul_.Tensor")
 
 
 def objection(kernel: Kernel, plan: Plan) -> Refusal | None:
@@ -75,13 +95,3 @@ def _is_pointwise(name: str) -> bool:
 def _has_mask(indices: list[View | None], plan: Plan) -> bool:
     views = [view for view in leaves(indices) if view is not None]
     return any(plan.buffers[view.buffer].dtype in (torch.bool, torch.uint8) for view in views)
-
-
-def number_dtype(kernel: Kernel, argument: str, plan: Plan) -> torch.dtype | None:
-    """The dtype of a device tensor that can stand in for this number, if one can."""
-    first = kernel.arguments.get("self")
-    if kernel.op.__name__ not in _TENSOR_FOR_NUMBER or argument != "other":
-        return None
-    dtype = plan.buffers[first.buffer].dtype if isinstance(first, View) else None
-    # Other dtypes would round the number sooner than eager does, or promote differently.
-    return dtype if dtype in (torch.float32, torch.float64) else None

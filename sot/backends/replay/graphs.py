@@ -3,21 +3,20 @@
 Nothing here knows CUDA. A `GraphDevice` only captures and replays.
 """
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from sot import private_torch
-from sot.backends.replay import budget, graph_rules
+from sot.backends.replay import budget, device_numbers, graph_rules
 from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
 from sot.backends.replay.python_replay import footprint, kernel_function, output_function
-from sot.ir.plan import Kernel, Plan, Slot, View, leaves, tensors_in
+from sot.ir.plan import Kernel, Plan, View, leaves, tensors_in
 
 T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
@@ -25,6 +24,8 @@ Tensors = Sequence[torch.Tensor]
 _ALIGNMENT = 16
 _MOVES_BEFORE_COPYING = 2
 _MOST_ADDRESS_SETS = 256
+_MOST_LEASES = 8
+"""Forwards with one set of addresses that may wait for their backward at once."""
 # Estimates, not measurements: a launch saved is worth about one extra kernel, or this much copying.
 _FEWEST_SAVED_LAUNCHES = 4
 _BYTES_PER_LAUNCH = 1 << 20
@@ -45,9 +46,9 @@ class GraphDevice(Protocol):
     def warm_up(self, function: Callable[[], T]) -> T: ...
 
     def capture(
-        self, function: Callable[[], T], generators: Sequence[torch.Generator]
+        self, function: Callable[[], T], generators: Sequence[torch.Generator], own_pool: bool
     ) -> tuple[Graph, T] | None:
-        """Record into the device's one pool, running no kernel.
+        """Record, running no kernel. Results survive other graphs' replays only in an own pool.
 
         A failure raises `Refused`. None means that another thread is capturing.
         """
@@ -64,7 +65,7 @@ class GraphDriver:
         return foreign_device(kernel, plan, self.device.owns) or graph_rules.objection(kernel, plan)
 
     def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
-        return graph_rules.number_dtype(kernel, argument, plan) is not None
+        return device_numbers.can_vary(kernel, argument, plan)
 
     def available(self) -> bool:
         return not self.device.is_capturing()
@@ -89,14 +90,21 @@ class _Capture:
     graph: Graph
     roots: list[torch.Tensor]
     watchers: list[weakref.ref[Any]]
+    lease: Callable[[], torch.Tensor | None] = lambda: None
+    """Gives a tensor while a backward pass may still read this graph's results in place."""
 
 
 class GraphReplay:
-    """One plan, with a graph for each set of addresses that its bound inputs keep coming at."""
+    """One plan, with a graph for each set of addresses that its bound inputs keep coming at.
+
+    A training forward lends its activations to the backward, and has a graph for each open lease.
+    """
 
     def __init__(self, device: GraphDevice, plan: Plan, static: Sequence[bool]) -> None:
         self._device = device
-        self._plan, self._numbers = _with_device_numbers(plan)
+        self._numbers = device_numbers.DeviceNumbers(plan)
+        self._plan = self._numbers.plan
+        self._lent = [buffer in plan.lent for buffer in plan.bases]
         self._kernels, self._outputs = kernel_function(self._plan), output_function(plan)
         read, self._written = _read_inputs(plan), plan.written()
         self._members = {b: _members(plan, b) for b in read}
@@ -106,28 +114,31 @@ class GraphReplay:
         self._bound = [b for b in read if _is_static(plan, b, static)]
         self._copied: dict[int, torch.Tensor] = {}
         """By input position: its stand-in at a fixed address."""
-        self._captures: dict[tuple[int, ...], _Capture] = {}
+        self._captures: dict[tuple[int, ...], list[_Capture]] = {}
         self._candidates: set[tuple[int, ...]] = set()
         self._moves: Counter[int] = Counter()
         self._watchers_of_lost: list[weakref.ref[Any]] = []
         """They go on counting, so that inputs which move together are found out together."""
         self._ever_captured = False
-        self._fixed_nbytes = footprint(plan) + _peak_temporaries(plan)
-        self._root_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
+        temporaries = _peak_temporaries(plan)
+        self._fixed_nbytes = footprint(plan) + (0 if plan.lent else temporaries)
+        self._graph_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
+        self._graph_nbytes += temporaries if plan.lent else 0
         self._copy_in([b for b in read if b not in self._bound])
 
     @property
     def nbytes(self) -> int:
-        return self._fixed_nbytes + self._root_nbytes * max(1, len(self._captures))
+        graphs = sum(map(len, self._captures.copy().values()))
+        return self._fixed_nbytes + self._graph_nbytes * max(1, graphs)
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)
-        if self._device.is_capturing() or not all(_fits(scalars[s], t) for s, t in self._numbers):
+        if self._device.is_capturing() or not self._numbers.fit(scalars):
             return None
         with self._device.turn() as mine:
             if not mine or not self._can_copy(tensors):
                 return None
-            capture = self._captures.get(self._addresses(tensors)) or self._capture(tensors)
+            capture = self._free_capture(tensors) or self._capture(tensors)
             if capture is None:
                 return None
             with private_torch.kernels_only():
@@ -141,15 +152,22 @@ class GraphReplay:
         if pairs:
             targets, sources = zip(*pairs.values(), strict=True)
             private_torch.foreach_copy(targets, sources)
-        for slot, number in self._numbers:
-            number.fill_(scalars[slot])
+        self._numbers.write(scalars)
         capture.graph.replay()
         for position, (mine, theirs) in pairs.items():
             if self._plan.input_view(position).buffer in self._written:
                 theirs.copy_(mine)
-        return [
-            root.new_empty_strided(root.shape, root.stride()).copy_(root) for root in capture.roots
-        ]
+        marks = zip(capture.roots, self._lent, strict=True)
+        roots = [root if is_lent else _clone(root) for root, is_lent in marks]
+        if self._plan.lent:
+            first = self._lent.index(True)
+            roots[first] = roots[first].detach()
+            capture.lease = weakref.ref(roots[first])
+        return roots
+
+    def _free_capture(self, tensors: Tensors) -> _Capture | None:
+        captures = self._captures.get(self._addresses(tensors), ())
+        return next((capture for capture in captures if capture.lease() is None), None)
 
     def _addresses(self, tensors: Tensors) -> tuple[int, ...]:
         return tuple([tensors[self._members[buffer][0]].data_ptr() for buffer in self._bound])
@@ -186,23 +204,26 @@ class GraphReplay:
     def _capture(self, tensors: Tensors) -> _Capture | None:
         self._copy_what_moves()
         addresses = self._addresses(tensors)
+        if len(self._captures.get(addresses, ())) >= _MOST_LEASES:
+            self._note("leased", f"{_MOST_LEASES} forwards are waiting for their backward already")
+            return None
         if self._ever_captured and addresses not in self._candidates:
             self._candidates.add(addresses)
             return None
         if not self._can_copy(tensors):
             return None
         fixed = [self._copied.get(position, tensor) for position, tensor in enumerate(tensors)]
-        numbers = [number for _, number in self._numbers]
 
         def kernels() -> list[torch.Tensor]:
             with private_torch.kernels_only():
-                return self._kernels(fixed, numbers)
+                return self._kernels(fixed, self._numbers.tensors)
 
-        captured = self._device.capture(kernels, _generators(self._plan))
+        captured = self._device.capture(kernels, _generators(self._plan), bool(self._plan.lent))
         if captured is None:
             return None
-        watchers = [self._watch(buffer, tensors, addresses) for buffer in self._bound]
-        capture = self._captures[addresses] = _Capture(*captured, watchers)
+        siblings = self._captures.setdefault(addresses, [])
+        watchers = [self._watch(b, tensors, addresses) for b in self._bound if not siblings]
+        siblings.append(capture := _Capture(*captured, watchers))
         self._ever_captured = True
         self._candidates.discard(addresses)
         budget.enforce()
@@ -216,7 +237,7 @@ class GraphReplay:
             if (replay := this()) is not None:
                 replay._moves[buffer] += 1
                 if lost := replay._captures.pop(addresses, None):
-                    replay._watchers_of_lost = lost.watchers
+                    replay._watchers_of_lost = lost[0].watchers
 
         return weakref.ref(tensors[self._members[buffer][0]].untyped_storage(), freed)
 
@@ -254,6 +275,10 @@ def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         raise Refused("budget", "there is no memory for a graph's input buffers") from None
 
 
+def _clone(root: torch.Tensor) -> torch.Tensor:
+    return root.new_empty_strided(root.shape, root.stride()).copy_(root)
+
+
 def _read_inputs(plan: Plan) -> list[int]:
     used = {view.buffer for kernel in plan.kernels for view in kernel.operands()}
     return sorted(buffer for buffer in used if plan.buffers[buffer].input is not None)
@@ -283,30 +308,6 @@ def _overlaps_itself(view: View) -> bool:
                 return True
             reach += stride * (size - 1)
     return False
-
-
-def _fits(value: float, number: torch.Tensor) -> bool:
-    """`fill_` raises on overflow, where a kernel would round."""
-    if type(value) is int:
-        return abs(value) < 2**63
-    return not torch.finfo(number.dtype).max < abs(value) < math.inf
-
-
-def _with_device_numbers(plan: Plan) -> tuple[Plan, list[tuple[int, torch.Tensor]]]:
-    """Give each slot a device tensor for each dtype it is used in, and renumber the slots so."""
-    places: dict[tuple[int, torch.dtype], int] = {}
-    numbers: list[tuple[int, torch.Tensor]] = []
-    kernels = []
-    for kernel in plan.kernels:
-        if isinstance(given := kernel.arguments.get("other"), Slot):
-            like = plan.buffers[kernel.arguments["self"].buffer]
-            place = places.setdefault((given.slot, like.dtype), len(places))
-            if place == len(numbers):
-                with torch.inference_mode(False):
-                    numbers.append((given.slot, _allocate((), like.dtype, like.device)))
-            kernel = replace(kernel, arguments=kernel.arguments | {"other": Slot(place)})
-        kernels.append(kernel)
-    return replace(plan, kernels=kernels), numbers
 
 
 def _generators(plan: Plan) -> list[torch.Generator]:

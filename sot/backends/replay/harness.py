@@ -1,27 +1,35 @@
-"""Wrap a replay in the host arithmetic that feeds it, and in the structure of its outputs."""
+"""Wrap a replay in its host work: arithmetic, mode switches, autograd, the outputs' structure."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
 
-from sot.backends.replay.driver import Replay
+from sot import private_torch
+from sot.backends.replay.driver import Refusal, Refused, Replay, report
+from sot.backends.replay.pairs import Pair
 from sot.backends.replay.recorder import Recorder, Returned
 from sot.ir.plan import map_leaves
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
+from sot.report import Place
 
 Run = Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None]
 
 
-def harness(subgraph: Subgraph, recorder: Recorder) -> Run | None:
+def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: bool) -> Run | None:
     """Return a function of a replay and the inputs, or None if the replay needs no help."""
     returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
     passed = [output for output in recorder.template if isinstance(output, Node)]
     flat = all(type(output) is Returned for output in recorder.template)
-    if flat and recorder.template == returned and not (recorder.slots or recorder.arithmetic):
+    work = recorder.slots or recorder.arithmetic or recorder.switches or recorder.history.is_active
+    if flat and recorder.template == returned and not work:
         return None
     writer = FunctionWriter("harness", ["replay", "inputs"])
+    if recorder.history.is_active:
+        check = partial(_needs_eager_autograd, None if forced else pair, subgraph.place)
+        writer.line(f"if {writer.constant(check)}(): return None")
     numbers = [*recorder.slots, *passed]
     if numbers or recorder.arithmetic:
         used = {arg for node in recorder.arithmetic for arg in node.all_input_nodes}
@@ -34,6 +42,10 @@ def harness(subgraph: Subgraph, recorder: Recorder) -> Run | None:
         writer.line(f"if type(numbers[{slot}]) is not {kind.__name__}: return None")
     writer.line(f"tensors = replay.run(inputs, {'numbers' if recorder.slots else '()'})")
     writer.line("if tensors is None: return None")
+    if pair is not None:
+        writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs)")
+    for node in recorder.switches:
+        writer.line(writer.call(writer.constant(node.target), node.args, node.kwargs))
 
     def refer(leaf: Any) -> Any:
         if isinstance(leaf, Returned):
@@ -42,3 +54,11 @@ def harness(subgraph: Subgraph, recorder: Recorder) -> Run | None:
 
     writer.line(f"return {writer.expression(map_leaves(refer, tuple(recorder.template)))}")
     return writer.build()
+
+
+def _needs_eager_autograd(pair: Pair | None, place: Place | None) -> bool:
+    if pair is not None and pair.obstacle is not None:
+        raise Refused(*pair.obstacle)
+    if observer := private_torch.autograd_observer():
+        report(Refusal("mode", f"{observer} is active"), place)
+    return observer is not None

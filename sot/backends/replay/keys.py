@@ -21,12 +21,10 @@ _KEYED_TYPES = (
 
 def obstacle(inputs: Sequence[Any]) -> Refusal | None:
     """Say why no call with this key can be replayed, if so."""
-    if mode := private_torch.interposed_mode():
+    if mode := private_torch.interposed_mode() or private_torch.autograd_observer():
         return Refusal("mode", f"{mode} is active")
     dtypes: dict[Any, torch.dtype] = {}
     for tensor in tensors_in(inputs):
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return Refusal("gradient", "an input needs a gradient, so eager autograd runs")
         if not rules.is_plain(tensor):
             return Refusal("tensor-kind", "an input is not a plain, dense and strided tensor")
         storage = tensor.untyped_storage()

@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from sot.backends.replay import budget, keys, native, partition
 from sot.backends.replay.budget import Entry, Table, clock
 from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for, report
 from sot.backends.replay.harness import harness
+from sot.backends.replay.history import edges_of
+from sot.backends.replay.pairs import Pair
 from sot.backends.replay.recorder import Recorder
-from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import tensors_in
+from sot.backends.replay.template import Template
+from sot.ir import modes
+from sot.ir.plan import Plan, tensors_in
 from sot.ir.subgraph import Subgraph, to_function
 from sot.report import counters
 
@@ -25,6 +29,8 @@ _FEWEST_NODES = 3
 """Below this, looking up a key costs what a replay saves."""
 _FEW_KEYS, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many keys some come twice by chance."""
+_FEWEST_KERNELS_FOR_A_PAIR = 8
+"""Below this, a pair's own autograd nodes cost what it saves."""
 
 
 @dataclass(frozen=True)
@@ -37,26 +43,33 @@ class ReplayBackend:
 
     def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         subgraph = Subgraph.whole(graph_module)
-        switches = {node for node in subgraph.nodes if node.target in MODE_SWITCHES}
-        if switches or not self.is_worthwhile(subgraph.nodes):
-            return partition.split(subgraph, switches, self.is_worthwhile, self.region)
+        switches = [node for node in subgraph.nodes if node.target in modes.MODE_SWITCHES]
+        varying = {node for node in switches if node.users or node.all_input_nodes}
+        if varying or not self.is_worthwhile(subgraph.nodes):
+            return partition.split(subgraph, varying, self.is_worthwhile, self.region)
         return self.region(subgraph)
 
     def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
-        return len(nodes) >= (1 if self.forced else _FEWEST_NODES)
+        count = sum(node.target not in modes.MODE_SWITCHES for node in nodes)
+        return count >= (1 if self.forced else _FEWEST_NODES)
 
-    def region(self, subgraph: Subgraph) -> Callable[..., tuple[Any, ...]]:
-        return Region(subgraph, self).call
+    def region(
+        self, subgraph: Subgraph, exposed: Collection[Node] | None = None
+    ) -> Callable[..., tuple[Any, ...]]:
+        return Region(subgraph, self, exposed).call
 
 
 class Region:
-    """A run of nodes under one set of modes, with a replay for each key that recurs.
+    """A run of nodes, with a replay for each key that recurs.
 
     If a recording finds nodes that cannot be replayed, smaller regions around them take over.
+    `exposed` has the outputs that the program can get hold of, if that is not all of them.
     """
 
-    def __init__(self, subgraph: Subgraph, backend: ReplayBackend) -> None:
-        self._subgraph, self._backend = subgraph, backend
+    def __init__(
+        self, subgraph: Subgraph, backend: ReplayBackend, exposed: Collection[Node] | None = None
+    ) -> None:
+        self._subgraph, self._backend, self._exposed = subgraph, backend, exposed
         self._eager = to_function(subgraph)
         self._parts: Callable[..., tuple[Any, ...]] | None = None
         self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
@@ -72,6 +85,10 @@ class Region:
         self._last_nbytes = 0
         self._watched: list[weakref.ref[Any]] = []
         self._lock = threading.Lock()
+
+    @property
+    def is_split(self) -> bool:
+        return self._parts is not None
 
     def call(self, *inputs: Any) -> tuple[Any, ...]:
         if self._parts is not None:
@@ -171,28 +188,46 @@ class Region:
             node for node, value, pin in described if type(value) in (int, float) and not pin
         }
         recorder = Recorder(self._subgraph, inputs, varying, driver)
-        outputs = driver.warm_up(recorder.run)
+        before = modes.ambient()
+        # Autograd's nodes remember their stream, so the caller's graph is made on the caller's.
+        may_track = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs))
+        outputs = recorder.run() if may_track else driver.warm_up(recorder.run)
         self._patience = max(self._patience, 2)
-        if recorder.refusals:
-            self._split(recorder)
+        if recorder.refusals or recorder.eager_views:
+            self._split(recorder, outputs, {*recorder.refusals, *recorder.eager_views})
+        elif recorder.differentiable and modes.ambient() != before:
+            self._split(recorder, outputs, set(recorder.switches))  # a dry run would repeat them
         elif recorder.pinned:
             self._pin(recorder.pinned, inputs)
         else:
             try:
-                self._keep(key, inputs, recorder, driver)
+                self._keep(key, inputs, outputs, recorder, driver)
             except Exception as error:
                 self._refuse(key, refusal_for(error))
         return outputs
 
-    def _split(self, recorder: Recorder) -> None:
+    def _exposed_edges(self, outputs: Sequence[Any]) -> set[Any]:
+        pairs = zip(self._subgraph.outputs, outputs, strict=True)
+        held = [value for node, value in pairs if self._exposed is None or node in self._exposed]
+        return edges_of(tensors_in(held))
+
+    def _split(
+        self,
+        recorder: Recorder,
+        outputs: Sequence[Any],
+        eager: Collection[Node],
+        cuts: Collection[Node] = (),
+    ) -> None:
         for node, refusal in recorder.refusals.items():
             report(refusal, node.meta.get("place"))
 
         def is_worthwhile(nodes: Sequence[Node]) -> bool:
             return self._backend.is_worthwhile([node for node in nodes if node in recorder.busy])
 
-        make = self._backend.region
-        self._parts = partition.split(self._subgraph, recorder.refusals, is_worthwhile, make)
+        exposed = recorder.history.exposed_nodes(self._exposed_edges(outputs), recorder.refusals)
+        exposed.update(self._subgraph.results() if self._exposed is None else self._exposed)
+        make = partial(self._backend.region, exposed=exposed)
+        self._parts = partition.split(self._subgraph, eager, is_worthwhile, make, cuts)
         self._forget()
 
     def _pin(self, nodes: set[Node], inputs: Sequence[Any]) -> None:
@@ -204,28 +239,50 @@ class Region:
         self._sightings[hash(key)] = [1, next(clock)]
 
     def _keep(
-        self, key: Hashable, inputs: Sequence[Any], recorder: Recorder, driver: Driver
+        self,
+        key: Hashable,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        recorder: Recorder,
+        driver: Driver,
     ) -> None:
         static = [
             bool(node.meta.get("static"))
             for node, value in zip(self._subgraph.inputs, inputs, strict=True)
             for _ in tensors_in(value)
         ]
-        if not (self._backend.forced or driver.pays(recorder.plan, static)):
+        plan, pair, forced = recorder.plan, None, self._backend.forced
+        if not (forced or _pays(plan, static, driver, bool(recorder.differentiable))):
             raise Refused("no-gain", "a replay would save less time than it costs")
-        replay = driver.load(recorder.plan, static)
+        if recorder.differentiable:
+            if (pair := self._pair(inputs, outputs, recorder, static)) is None:
+                return
+            plan = pair.template.plan
+        replay = driver.load(plan, static)
         if replay.nbytes > budget.limit():
             raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
-        plan = None if self._describe else recorder.plan
-        self._table[key] = Entry(
-            replay, harness(self._subgraph, recorder), next(clock), plan, static
-        )
+        run = harness(self._subgraph, recorder, pair, forced)
+        self._table[key] = Entry(replay, run, next(clock), None if self._describe else plan, static)
         self._sightings.pop(hash(key), None)
         if len(self._table) >= _FEW_KEYS and not self._backend.forced:
             self._patience = max(self._patience, _PATIENCE_WITH_MANY)
         self._last_nbytes = replay.nbytes
         self._watch([t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)])
         budget.enforce()
+
+    def _pair(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], recorder: Recorder, static: list[bool]
+    ) -> Pair | None:
+        """Return None if the region has been split, because one of its outputs feeds another."""
+        template, edges = Template(self._subgraph, inputs, recorder), self._exposed_edges(outputs)
+        exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
+        if template.feeds(exposed) and not template.is_spent:
+            if not (cuts := recorder.history.cuts(edges, set(recorder.differentiable.values()))):
+                raise Refused("gradient", "one differentiable output feeds another")
+            self._split(recorder, outputs, (), cuts)
+            return None
+        make = partial(Region, backend=replace(self._backend, forced=True))
+        return Pair(template, exposed, inputs, static, make, self._subgraph.place)
 
     def _watch(self, parameters: list[torch.nn.Parameter]) -> None:
         """Drop the replays when all these parameters are freed, since the graph may outlive them.
@@ -256,3 +313,8 @@ class Region:
 
     def _note(self, refusal: Refusal) -> None:
         report(refusal, self._subgraph.place)
+
+
+def _pays(plan: Plan, static: Sequence[bool], driver: Driver, is_pair: bool) -> bool:
+    is_long_enough = not is_pair or len(plan.kernels) >= _FEWEST_KERNELS_FOR_A_PAIR
+    return is_long_enough and driver.pays(plan, static)

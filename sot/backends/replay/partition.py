@@ -1,7 +1,7 @@
 """Split a subgraph around the nodes that must run eagerly."""
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from torch.fx import Node
@@ -14,13 +14,16 @@ def split(
     eager: Collection[Node],
     worthwhile: Callable[[Sequence[Node]], bool],
     make_region: Callable[[Subgraph], Callable[..., Any]],
+    cuts: Collection[Node] = (),
 ) -> Callable[..., tuple[Any, ...]]:
     """Return the subgraph as a function in which regions stand in for the runs between `eager`.
 
+    A run also ends before each of `cuts`.
     Order never changes, so writes, random draws and errors stay where they were.
     """
     steps: list[Step] = []
-    for is_eager, group in groupby(subgraph.nodes, eager.__contains__):
+    counts = accumulate(int(node in cuts) for node in subgraph.nodes)
+    for (is_eager, _), group in groupby(subgraph.nodes, lambda n: (n in eager, next(counts))):
         nodes = list(group)
         if is_eager or not worthwhile(nodes):
             steps += nodes

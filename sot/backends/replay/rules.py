@@ -1,6 +1,7 @@
 """What no driver can replay, and where a changing number may flow. All of it is data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,12 +11,16 @@ from torch.fx import Node
 from sot import private_torch
 from sot.backends.replay.driver import Refusal
 from sot.ir.checks import check
+from sot.ir.plan import tensors_in
 from sot.private_torch import Operator
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
+
+TRUSTED = "replay_trusted"
+"""In a node's `meta`: its target is ours, and does nothing but call torch."""
 
 # Torch-level calls, by name.
 
@@ -58,6 +63,8 @@ NUMBER_CONSUMERS = names("""
     eq ne lt le gt ge addcmul addcdiv lerp clamp clip clamp_min clamp_max where masked_fill fill
     full full_like new_full scalar_tensor leaky_relu
 """)
+# No derivative of these depends on a number that they add.
+SHIFTS = names("add sub subtract rsub iadd isub radd")
 _PURE_MODULES = names("_operator operator math builtins")
 _PURE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
     {check, torch.Size, torch.broadcast_shapes, torch.promote_types, torch.device}
@@ -74,6 +81,8 @@ RETURN_SIZES = names("""
     _scaled_dot_product_fused_attention_overrideable
 """)
 INDEXING = names("index _unsafe_index")
+# These return a workspace for their backward only in grad mode.
+READ_GRAD_MODE = names("mkldnn_rnn_layer")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 UNDECLARED_WRITES = dict.fromkeys(
     names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats"),
@@ -121,7 +130,7 @@ def _is_torchs_own(node: Node) -> bool:
 def call_objection(node: Node, tensors: list[torch.Tensor]) -> Refusal | None:
     """Judge a node before it runs."""
     name = call_name(node)
-    if not (is_pure(node) or _is_torchs_own(node)):
+    if not (is_pure(node) or _is_torchs_own(node) or TRUSTED in node.meta):
         return Refusal("unknown-operator", f"{name} is not one of torch's own operators")
     packed = name in RECURRENT and len(tensors) > 1 and not tensors[1].is_floating_point()
     if name in HIDDEN_READS or packed or len(tensors) > READS_EXTRA_TENSORS.get(name, len(tensors)):
@@ -131,6 +140,18 @@ def call_objection(node: Node, tensors: list[torch.Tensor]) -> Refusal | None:
     if name in AUTOCAST_INSIDE and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         return Refusal("autocast", f"autocast acts inside {name}, where a recording cannot see")
     return None
+
+
+def dispatch_for(
+    node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+) -> AbstractContextManager[None]:
+    """What makes an interceptor see the kernels that eager runs for this call."""
+    if call_name(node) not in KEPT_WHOLE:
+        return nullcontext()
+    tracked = any(tensor.requires_grad for tensor in tensors_in([args, list(kwargs.values())]))
+    return (
+        nullcontext() if tracked and torch.is_grad_enabled() else private_torch.composites_whole()
+    )
 
 
 def kernel_objection(op: Operator, arguments: dict[str, Any]) -> Refusal | None:

@@ -1,6 +1,7 @@
 """Turn the ATen calls of a real run into a plan's kernels, by following storages."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,8 +23,15 @@ def _parameter_names(op: Operator) -> list[str]:
     return [argument.name for argument in private_torch.arguments(op)]
 
 
-def _layout(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
+def layout_of(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
     return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - start)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """In a script, a result that is one of the call's own flattened arguments."""
+
+    position: int
 
 
 class Tape(private_torch.Interceptor):
@@ -38,6 +46,10 @@ class Tape(private_torch.Interceptor):
         self.lifted = False
         """Whether the current node made a tensor of Python data."""
         self.refusal: Refusal | None = None
+        self.script: list[tuple[Operator, Any]] = []
+        """Each call that became a kernel, with its result in terms of views and operands."""
+        self.passed: set[Operator] = set()
+        """The operators of all other calls, which touch no values."""
         self._driver = driver
         self._first_buffer = 0
         # Each storage's buffer, and the element at which the buffer starts.
@@ -54,7 +66,7 @@ class Tape(private_torch.Interceptor):
         known = self._storages.get(tensor.untyped_storage())
         if known is None:
             raise Refused("outside-tensor", "a tensor comes from outside the graph")
-        view, buffer = _layout(tensor, *known), self.plan.buffers[known[0]]
+        view, buffer = layout_of(tensor, *known), self.plan.buffers[known[0]]
         if tensor.dtype != buffer.dtype:
             raise Refused("tensor-kind", "a tensor's memory is read as another dtype")
         if view.offset < 0 or (view.end > buffer.length and tensor.numel()):
@@ -65,7 +77,7 @@ class Tape(private_torch.Interceptor):
         """Give a buffer to a tensor whose storage is new."""
         if not rules.is_plain(tensor) or tensor.untyped_storage() in self._storages:
             return None
-        root = _layout(tensor, len(self.plan.buffers))
+        root = layout_of(tensor, len(self.plan.buffers))
         self.plan.buffers.append(Buffer(tensor.dtype, tensor.device, root.end, root))
         self._storages[tensor.untyped_storage()] = (root.buffer, 0)
         return root
@@ -90,9 +102,26 @@ class Tape(private_torch.Interceptor):
         if self.refusal is None:
             try:
                 self._after(kernel, given, result)
+                self._write_script(op, kernel, given, result)
             except Exception as error:
                 self.refusal = refusal_for(error)
         return result
+
+    def _write_script(
+        self, op: Operator, kernel: Kernel, given: dict[str, Any], result: Any
+    ) -> None:
+        if not self.plan.kernels or self.plan.kernels[-1] is not kernel:
+            self.passed.add(op)
+            return
+        results = iter(kernel.results)
+
+        def describe(value: Any) -> Any:
+            view = next(results)
+            if view is not None or not isinstance(value, torch.Tensor):
+                return view or value
+            return Operand(list(map(id, leaves(list(given.values())))).index(id(value)))
+
+        self.script.append((op, map_leaves(describe, result)))
 
     def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
         """Inputs that share a storage share a buffer, which spans just those inputs."""
@@ -104,7 +133,7 @@ class Tape(private_torch.Interceptor):
         for storage, positions in groups.items():
             buffer, first = len(self.plan.buffers), inputs[positions[0]]
             start = min(int(inputs[position].storage_offset()) for position in positions)
-            views = [_layout(inputs[position], buffer, start) for position in positions]
+            views = [layout_of(inputs[position], buffer, start) for position in positions]
             length = max(view.end for view in views)
             self.plan.buffers.append(
                 Buffer(first.dtype, first.device, length, views[0], positions[0])
@@ -121,7 +150,9 @@ class Tape(private_torch.Interceptor):
             return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
         arguments = {name: map_leaves(self._operand, value) for name, value in given.items()}
         written = leaves([arguments.get(name) for name in rules.written_arguments(op, given)])
-        return Kernel(op, arguments, [], [v for v in written if isinstance(v, View)], self.node)
+        writes = [view for view in written if isinstance(view, View)]
+        grad_mode = rules.operator_name(op) in rules.READ_GRAD_MODE and torch.is_grad_enabled()
+        return Kernel(op, arguments, [], writes, self.node, grad_mode)
 
     def _operand(self, value: Any) -> Any:
         return self.view(value) if isinstance(value, torch.Tensor) else value
