@@ -137,3 +137,7 @@ def _unpacked(node: Node, result: Any) -> Any:
         for index, item in enumerate(result)
     ]
     return items if isinstance(result, list) else getattr(result, "_make", type(result))(items)
+
+
+def settle() -> None:
+    """Wait for compilations in the background."""

@@ -33,7 +33,7 @@ def program_of(function, *inputs):
 
 def test_views_are_gone_and_kernels_fill_given_buffers():
     program = program_of(lambda x: x.t()[1:].unsqueeze(0).sin().view(-1, 4) + 1, torch.ones(4, 4))
-    assert [(s.name, s.overload) for s in program.steps] == [
+    assert [(s.call.name, s.call.overload) for s in program.steps] == [
         ("aten::sin", "out"),
         ("aten::add", "out"),
     ]

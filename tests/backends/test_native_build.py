@@ -89,8 +89,8 @@ def test_a_killed_build_is_taken_over(workshop):
     first.poll()
     workshop.wait_for_builds(1)
     assert second.poll() is None
-    os.killpg(first._builder.pid, signal.SIGKILL)
-    first._builder.wait()
+    os.killpg(first.build.process.pid, signal.SIGKILL)
+    first.build.process.wait()
     workshop.hold.unlink()
     second.settle()
     assert second.module is not None and not list(workshop.cache.glob("*.partial"))

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.fx import Node
 
+from sot.backends.fusion.upgrade import Upgrade
 from sot.backends.replay import host_program, native
-from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device
+from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
+from sot.backends.replay.host_program import Launch, Program, Work
 from sot.backends.replay.python_replay import PythonReplay, footprint
 from sot.ir.plan import Kernel, Plan
 
@@ -38,32 +41,57 @@ class HostDriver:
         return PythonReplay(plan) if runtime is None else NativeReplay(runtime, plan)
 
 
+class _Loaded(NamedTuple):
+    program: object
+    nodes: list[Node | None]
+    """For each step. Only kernels can fail."""
+    first_effect: int
+
+
 class NativeReplay:
     """Holds no tensor memory between calls: inputs are read in place, and the arena is per call."""
 
     def __init__(self, runtime: ModuleType, plan: Plan) -> None:
         self.nbytes = footprint(plan)
+        self._runtime, self._run = runtime, runtime.run
         try:
-            self._program = runtime.load(host_program.lower(plan))
+            self._loaded = self._load(host_program.lower(plan), plan.kernels)
         except (OverflowError, RuntimeError, TypeError) as error:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
-        self._runtime, self._run = runtime, runtime.run
-        self._nodes = [kernel.node for kernel in plan.kernels]
-        written = plan.written()
-        effects = [
-            torch.Tag.nondeterministic_seeded in kernel.op.tags
-            or any(view.buffer in written for view in kernel.writes)
-            for kernel in plan.kernels
-        ]
-        self._first_effect = [*effects, True].index(True)
+        self._upgrade = Upgrade(plan, runtime.can_multiply()) if plan.kernels else None
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        if self._upgrade is not None:
+            self._try_upgrade(self._upgrade, scalars)
+        loaded = self._loaded
         try:
-            outputs: tuple[Any, ...] | None = self._run(self._program, inputs, scalars)
+            outputs: tuple[Any, ...] | None = self._run(loaded.program, inputs, scalars)
         except Exception as error:
             step, diverged = self._runtime.last_failure()
-            if diverged and step < self._first_effect:
+            if diverged and step < loaded.first_effect:
                 raise Refused("dynamic-shape", str(error)) from None
-            failed_node = self._nodes[step] if step >= 0 else None  # noqa: F841 - for `blame`
+            failed_node = loaded.nodes[step] if step >= 0 else None  # noqa: F841 - for `blame`
             raise
         return outputs
+
+    def _try_upgrade(self, upgrade: Upgrade, scalars: Sequence[Any]) -> None:
+        try:
+            if ready := upgrade.poll(scalars):
+                self._loaded, self._upgrade = self._load(*ready), None
+                self.nbytes = max(self.nbytes, footprint(ready[0].plan))
+        except Exception as error:
+            self._upgrade = None
+            report(Refusal("fault", f"optimising a replay raised {error!r}"), upgrade.place)
+
+    def _load(self, program: Program, work: Sequence[Work]) -> _Loaded:
+        written = set(program.written)
+        effects = [_has_effect(item, written) for item in work]
+        nodes = [item.node if isinstance(item, Kernel) else None for item in work]
+        return _Loaded(self._runtime.load(program), nodes, [*effects, True].index(True))
+
+
+def _has_effect(item: Work, outer: set[int]) -> bool:
+    if not isinstance(item, Kernel):
+        return isinstance(item, Launch) and not outer.isdisjoint(item.written)
+    random = torch.Tag.nondeterministic_seeded in item.op.tags
+    return random or any(view.buffer in outer for view in item.writes)

@@ -1,6 +1,6 @@
 """Lower a plan for the native runtime: choose `out=` kernels, and place buffers by liveness."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from sot import private_torch
 from sot.backends.replay.rules import names, operator_name
-from sot.ir.plan import Kernel, Plan, View
+from sot.ir.plan import Buffer, Kernel, Plan, Slot, View
 from sot.private_torch import Operator
 
 _aten = torch.ops.aten
@@ -26,15 +26,57 @@ _COPIES = (_aten.clone.default, _aten._to_copy.default)
 _ARITHMETIC = names("add sub mul div add_ sub_ mul_ div_")
 
 
+# `csrc/program.h` and `csrc/direct.h` read the fields of these classes by name.
+
+
 @dataclass(slots=True)
-class Step:
-    """One boxed call. `csrc/program.h` reads these fields by name."""
+class Boxed:
+    """A call through torch's dispatcher."""
 
     name: str
     overload: str
     arguments: dict[str, Any]
     adopted: list[View | None]
     """Results that the kernel allocates, and that later steps read where they are."""
+    grad_mode: bool
+
+
+@dataclass(slots=True)
+class Launch:
+    """A call of a generated loop. Offsets and strides are in bytes."""
+
+    code: str
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    """Innermost first, two or more."""
+    strides: list[int]
+    """Those of all operands for the first size, then for the second, and so on."""
+    numbers: list[int | float | Slot]
+    divisible: int
+    """What threads may share out: 0 for nothing, 1 for rows, 2 for the elements of a row too."""
+    written: list[int]
+    address: int = 0
+
+
+@dataclass(slots=True)
+class Product:
+    """A product by `csrc/products.h`. The operands are the result, two factors and any bias."""
+
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    """The batch, the rows, the columns and the depth."""
+    strides: list[int]
+    """Three for each operand, in elements."""
+
+
+Work = Kernel | Launch | Product
+
+
+@dataclass(slots=True)
+class Step:
+    call: Boxed | Launch | Product
     allocated: list[int] = field(default_factory=list)
     freed: list[int] = field(default_factory=list)
 
@@ -42,11 +84,14 @@ class Step:
 @dataclass(slots=True)
 class Program:
     plan: Plan
+    buffers: list[Buffer]
+    constants: dict[int, torch.Tensor]
+    """The memory of those buffers that follow the plan's own."""
+    written: list[int]
     steps: list[Step] = field(default_factory=list)
     placed: dict[int, int] = field(default_factory=dict)
     """The byte offset of each buffer that lies in the arena."""
     arena: int = 0
-    written: list[int] = field(default_factory=list)
 
 
 class _Arena:
@@ -71,25 +116,50 @@ class _Arena:
         return max(_ALIGNMENT, 1 << (nbytes - 1).bit_length())
 
 
-def lower(plan: Plan) -> Program:
-    program, arena = Program(plan, written=sorted(plan.written())), _Arena()
-    for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
-        op, arguments, target = _with_target(kernel, _cast_number(kernel, plan))
-        step = Step(*private_torch.qualified_name(op), arguments, [])
-        if target is None:
-            step.adopted = [v if v and v.buffer not in dead else None for v in kernel.results]
-        elif target.buffer in plan.bases or plan.buffers[target.buffer].nbytes > LARGEST_IN_ARENA:
-            step.allocated.append(target.buffer)
-        else:
-            program.placed[target.buffer] = arena.take(plan.buffers[target.buffer].nbytes)
+def lower(
+    plan: Plan,
+    work: Sequence[Work] | None = None,
+    buffers: list[Buffer] | None = None,
+    constants: dict[int, torch.Tensor] | None = None,
+) -> Program:
+    """Lower the plan's kernels, or the work that fusion has made of them."""
+    program = Program(plan, buffers or plan.buffers, constants or {}, sorted(plan.written()))
+    work = plan.kernels if work is None else work
+    touched = list(map(_touched, work))
+    last = {buffer: index for index, used in enumerate(touched) for buffer in used}
+    present = {*program.constants, *(view.buffer for view in plan.inputs if view)}
+    kept, arena = present | plan.bases.keys(), _Arena()
+    for index, (item, used) in enumerate(zip(work, touched, strict=True)):
+        dead = [buffer for buffer in used if last[buffer] == index and buffer not in kept]
+        step, fresh = _step(item, plan, dead), [buffer for buffer in used if buffer not in present]
+        present.update(fresh)
+        for buffer in () if isinstance(step.call, Boxed) and step.call.adopted else fresh:
+            if buffer in kept or program.buffers[buffer].nbytes > LARGEST_IN_ARENA:
+                step.allocated.append(buffer)
+            else:
+                program.placed[buffer] = arena.take(program.buffers[buffer].nbytes)
         for buffer in dead:
             if buffer in program.placed:
-                arena.give_back(program.placed[buffer], plan.buffers[buffer].nbytes)
+                arena.give_back(program.placed[buffer], program.buffers[buffer].nbytes)
             else:
                 step.freed.append(buffer)
         program.steps.append(step)
     program.arena = arena.nbytes
     return program
+
+
+def _touched(item: Work) -> dict[int, None]:
+    if not isinstance(item, Kernel):
+        return dict.fromkeys(item.buffers)
+    return {view.buffer: None for view in (*item.operands(), *item.results) if view}
+
+
+def _step(item: Work, plan: Plan, dead: list[int]) -> Step:
+    if not isinstance(item, Kernel):
+        return Step(item)
+    op, arguments, target = _with_target(item, _cast_number(item, plan))
+    adopted = [] if target else [v if v and v.buffer not in dead else None for v in item.results]
+    return Step(Boxed(*private_torch.qualified_name(op), arguments, adopted, item.grad_mode))
 
 
 def _with_target(

@@ -30,8 +30,67 @@ SOURCE = Path(__file__).with_name("csrc") / "module.cpp"
 _POLL_SECONDS = 0.05
 
 
-class _Unavailable(Exception):
+class Unavailable(Exception):
     pass
+
+
+class Build:
+    """One library in the cache, and this process's part in making it."""
+
+    def __init__(
+        self, library: Path, options: list[str], source: tuple[Path, str] | None = None
+    ) -> None:
+        """`source` is a file to write first, and its text."""
+        self.library = library
+        self.process: subprocess.Popen[bytes] | None = None
+        self._options, self._source = options, source
+
+    def advance(self) -> bool:
+        """Return whether the library is there now. If nobody is building it, begin to."""
+        if not (builder.is_intact(self.library) or self._under_lock()):
+            return False
+        if self.process is not None:
+            self.process.wait()
+        return True
+
+    def _under_lock(self) -> bool:
+        import fcntl  # absent on Windows, which then counts as having no runtime
+
+        library, log = self.library, self.library.with_suffix(".log")
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with library.with_suffix(".lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            if builder.is_intact(library):
+                return True
+            if self.process is not None:
+                self.process.wait()
+                raise Unavailable(f"the build failed; see {log}")
+            damaged = library.exists()
+            self._start(lock, log)
+        if damaged:
+            warn(f"{library} is damaged, and is being built again")
+        return False
+
+    def _start(self, lock: IO[bytes], log: Path) -> None:
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        if shutil.which(compiler[0]) is None:
+            raise Unavailable(f"no C++ compiler named {compiler[0]!r} was found (set CXX)")
+        if self._source is not None:
+            self._source[0].write_text(self._source[1])
+        script = [sys.executable, "-I", "-S", builder.__file__]
+        with log.open("wb") as output:
+            # In a session of its own, the build outlives a short script and serves the next run.
+            self.process = subprocess.Popen(
+                [*script, str(self.library), *compiler, *self._options],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
 
 
 class Loader:
@@ -41,14 +100,13 @@ class Loader:
         self.module: ModuleType | None = None
         self.failed = False
         self._source = source
-        self._library: Path | None = None
-        self._builder: subprocess.Popen[bytes] | None = None
+        self.build: Build | None = None
         self._next_poll = 0.0
         self._mutex = threading.Lock()
 
     @property
     def wanted(self) -> bool:
-        return self._library is not None
+        return self.build is not None
 
     def poll(self) -> ModuleType | None:
         """Return the runtime if it is ready. The first call starts a build if one is needed."""
@@ -71,16 +129,14 @@ class Loader:
 
     def _advance(self) -> None:
         try:
-            library = self._library = self._library or self._library_path()
-            if builder.is_intact(library) or self._build(library):
-                self.module = self._import(library)
-                if self._builder is not None:
-                    self._builder.wait()
-        except (_Unavailable, ImportError, OSError, ValueError) as error:
+            self.build = self.build or Build(self._library_path(), [str(self._source), *_options()])
+            if self.build.advance():
+                self.module = self._import(self.build.library)
+        except (Unavailable, ImportError, OSError, ValueError) as error:
             self.failed = True
             reason = f"the native runtime is unavailable, so graphs run from Python: {error}"
             note("refusal", "no-runtime", reason)
-            _warn(reason)
+            warn(reason)
 
     def _import(self, library: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location("dy2st_runtime", library)
@@ -88,7 +144,7 @@ class Loader:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         if not private_torch.reads_tensors_rightly(module.implementation):
-            raise _Unavailable(f"torch {torch.__version__} lays out tensors in an unknown way")
+            raise Unavailable(f"torch {torch.__version__} lays out tensors in an unknown way")
         return module
 
     def _library_path(self) -> Path:
@@ -97,44 +153,6 @@ class Loader:
         text = b"".join(file.read_bytes() for file in files) + repr(identity).encode()
         digest = hashlib.sha256(text).hexdigest()
         return flags.SOT_CACHE_DIR.get().absolute() / f"runtime-{digest[:16]}.so"
-
-    def _build(self, library: Path) -> bool:
-        """Return whether the library is there now. If nobody is building it, begin to."""
-        import fcntl  # absent on Windows, which then counts as having no runtime
-
-        library.parent.mkdir(parents=True, exist_ok=True)
-        log = library.with_suffix(".log")
-        with library.with_suffix(".lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            if builder.is_intact(library):
-                return True
-            if self._builder is not None:
-                self._builder.wait()
-                raise _Unavailable(f"the build failed; see {log}")
-            damaged = library.exists()
-            self._start(library, lock, log)
-        if damaged:
-            _warn(f"{library} is damaged, and is being built again")
-        return False
-
-    def _start(self, library: Path, lock: IO[bytes], log: Path) -> None:
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
-        if shutil.which(compiler[0]) is None:
-            raise _Unavailable(f"no C++ compiler named {compiler[0]!r} was found (set CXX)")
-        command = [*compiler, str(self._source), *_options()]
-        with log.open("wb") as output:
-            # In a session of its own, the build outlives a short script and serves the next run.
-            self._builder = subprocess.Popen(
-                [sys.executable, "-I", "-S", builder.__file__, str(library), *command],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-            )
 
 
 def _options() -> list[str]:
@@ -148,11 +166,12 @@ def _options() -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(private_torch.uses_cxx11_abi())}",
         *(f"-I{folder}" for folder in headers),
         *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        "-ldl",
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
     ]
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     try:
         warnings.warn(f"dy2st: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:

@@ -55,7 +55,10 @@ def _call(writer: FunctionWriter, kernel: Kernel, refer: Callable[[Any], Any]) -
         if argument.keyword_only or argument.name not in named:
             break
         positional.append(named.pop(argument.name))
-    return writer.call(writer.constant(private_torch.entry_point(kernel.op)), positional, named)
+    function = private_torch.entry_point(kernel.op)
+    if kernel.grad_mode:
+        function = torch.enable_grad()(function)
+    return writer.call(writer.constant(function), positional, named)
 
 
 def _assign(writer: FunctionWriter, kernel: Kernel, call: str) -> str:

@@ -1,5 +1,6 @@
 // The native half of the replay layer, as a Python module. It is one translation unit.
 
+#include "guards.h"
 #include "key.h"
 #include "program.h"
 
@@ -53,12 +54,16 @@ PyObject* implementation(PyObject* const* args) {
   return PyLong_FromVoidPtr(unpack(args[0]).unsafeGetTensorImpl());
 }
 
+PyObject* can_multiply(PyObject* const*) { return PyBool_FromLong(has_products()); }
+
 PyMethodDef methods[] = {
+    {"can_multiply", (PyCFunction)(void*)exported<can_multiply, 0>, METH_FASTCALL, nullptr},
     {"implementation", (PyCFunction)(void*)exported<implementation, 1>, METH_FASTCALL, nullptr},
     {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
     {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
     {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
     {"last_failure", (PyCFunction)(void*)exported<last_failure, 0>, METH_FASTCALL, nullptr},
+    {"load_guards", (PyCFunction)(void*)exported<load_guards, 1>, METH_FASTCALL, nullptr},
     {},
 };
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "dy2st_runtime", nullptr, -1, methods};

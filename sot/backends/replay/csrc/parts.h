@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "direct.h"
 #include "objects.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -60,9 +61,12 @@ struct Buffer {
   caffe2::TypeMeta dtype;
   int64_t input, lead;  // the input's first element lies `lead` elements into the buffer
   bool written = false;
+  bool boxed = false;  // whether any tensor lies on the window
+  char* data = nullptr;
 
-  void point_at(const void* data) {
-    window.set_data_ptr_noswap(c10::DataPtr(const_cast<void*>(data), c10::Device(c10::kCPU)));
+  void point_at(const void* memory) {
+    data = static_cast<char*>(const_cast<void*>(memory));
+    if (boxed) window.set_data_ptr_noswap(c10::DataPtr(data, c10::Device(c10::kCPU)));
   }
   void own(c10::Storage storage) {
     owner = std::move(storage);
@@ -71,7 +75,9 @@ struct Buffer {
 };
 
 struct Step {
-  c10::OperatorHandle op;
+  std::optional<c10::OperatorHandle> op;
+  std::optional<Direct> direct;
+  bool grad_mode = false;
   std::vector<c10::IValue> arguments;
   std::vector<View> adopted;
   std::vector<int64_t> allocated, freed;
@@ -80,13 +86,14 @@ struct Step {
 
 struct Slot {
   size_t step, argument, slot;
-  bool as_tensor;
+  enum Kind { kScalar, kTensor, kDouble } kind;
 };
 
 struct Output {
   View view;
   bool is_view;
   int64_t input, input_offset;
+  size_t base;
 };
 
 }  // namespace dy2st

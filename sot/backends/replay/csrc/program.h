@@ -1,4 +1,4 @@
-// A host program: read once from Python, then run through the boxed dispatcher without the GIL.
+// A host program: read once from Python, then run without the GIL.
 //
 // Each buffer is a storage that owns nothing, and each view a tensor made once on it. A call only
 // points the storages at memory: the caller's inputs, the arena, or what a kernel returned.
@@ -10,6 +10,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <atomic>
+#include <cmath>
 
 namespace dy2st {
 
@@ -61,7 +62,8 @@ class Program {
 
  private:
   void read_buffers(PyObject* program, PyObject* plan) {
-    Ref buffers = field(plan, "buffers"), placed = field(program, "placed");
+    Ref buffers = field(program, "buffers"), placed = field(program, "placed");
+    Ref constants = field(program, "constants");
     for (auto* buffer : items(buffers)) {
       const int64_t index = buffers_.size(), input = optional_index(field(buffer, "input"));
       Ref dtype = field(buffer, "dtype");
@@ -69,10 +71,14 @@ class Program {
                           c10::DataPtr(nullptr, c10::Device(c10::kCPU)));
       buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type),
                           input, View(field(buffer, "root")).offset});
-      if (auto* offset = PyDict_GetItem(placed, Ref(PyLong_FromLongLong(index)))) {
+      Ref key(PyLong_FromLongLong(index));
+      if (auto* offset = PyDict_GetItem(placed, key)) {
         placed_.emplace_back(index, integer(offset));
-      } else {
-        (input < 0 ? owned_ : bound_).push_back(index);
+      } else if (auto* constant = PyDict_GetItem(constants, key)) {
+        buffers_.back().owner = unpack(constant).storage();
+        buffers_.back().point_at(unpack(constant).const_data_ptr());
+      } else if (input >= 0) {
+        bound_.push_back(index);
       }
     }
     for (int64_t buffer : integers(field(program, "written"))) buffers_.at(buffer).written = true;
@@ -81,10 +87,36 @@ class Program {
   }
 
   void read_step(PyObject* step, PyObject* known) {
-    auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
-        text(field(step, "name")).c_str(), text(field(step, "overload")).c_str());
-    Ref given = field(step, "arguments"), adopted = field(step, "adopted");
-    Step result{op, {}, {}, integers(field(step, "allocated")), integers(field(step, "freed"))};
+    Step result;
+    result.allocated = integers(field(step, "allocated"));
+    result.freed = integers(field(step, "freed"));
+    Ref call = field(step, "call");
+    if (PyObject_HasAttrString(call, "overload")) read_boxed(call, result, known);
+    else read_direct(call, result);
+    owned_.insert(owned_.end(), result.allocated.begin(), result.allocated.end());
+    steps_.push_back(std::move(result));
+  }
+
+  void read_direct(PyObject* call, Step& result) {
+    Direct& direct = result.direct.emplace(call);
+    pointers_.resize(std::max(pointers_.size(), direct.buffers.size()));
+    if (!direct.loop) return;
+    Ref numbers = field(call, "numbers");
+    for (auto* value : items(numbers)) {
+      const bool varies = PyObject_HasAttrString(value, "slot");
+      if (varies) {
+        const size_t slot = integer(field(value, "slot"));
+        slots_.push_back({steps_.size(), direct.numbers.size(), slot, Slot::kDouble});
+      }
+      direct.numbers.push_back(varies ? 0 : number(value).toDouble());
+    }
+  }
+
+  void read_boxed(PyObject* call, Step& result, PyObject* known) {
+    const auto& op = result.op.emplace(c10::Dispatcher::singleton().findSchemaOrThrow(
+        text(field(call, "name")).c_str(), text(field(call, "overload")).c_str()));
+    Ref given = field(call, "arguments"), adopted = field(call, "adopted");
+    result.grad_mode = integer(field(call, "grad_mode"));
     for (const auto& argument : op.schema().arguments()) {
       PyObject* value = PyDict_GetItemString(given, argument.name().c_str());
       if (*argument.type() == *c10::ListType::ofOptionalTensors()) {
@@ -96,14 +128,17 @@ class Program {
       } else if (PyObject_HasAttrString(value, "slot")) {
         const bool as_tensor = argument.type()->kind() == c10::TypeKind::TensorType;
         const size_t slot = integer(field(value, "slot"));
-        slots_.push_back({steps_.size(), result.arguments.size(), slot, as_tensor});
+        slots_.push_back({steps_.size(), result.arguments.size(), slot,
+                          as_tensor ? Slot::kTensor : Slot::kScalar});
         result.arguments.emplace_back();
       } else {
         result.arguments.push_back(convert(value, argument.type(), known));
       }
     }
-    for (auto* view : items(adopted)) result.adopted.push_back(view == Py_None ? View() : View(view));
-    steps_.push_back(std::move(result));
+    for (auto* view : items(adopted)) {
+      result.adopted.push_back(view == Py_None ? View() : View(view));
+      if (view != Py_None) owned_.push_back(result.adopted.back().buffer);
+    }
   }
 
   c10::IValue convert(PyObject* value, const c10::TypePtr& type, PyObject* known) {
@@ -133,18 +168,24 @@ class Program {
     if (auto* index = PyDict_GetItem(known, value)) return views_[integer(index)];
     if (PyDict_SetItem(known, value, Ref(PyLong_FromSize_t(views_.size()))) < 0) throw PythonError{};
     const View view(value);
-    const Buffer& buffer = buffers_.at(view.buffer);
+    Buffer& buffer = buffers_.at(view.buffer);
+    buffer.boxed = true;
     return views_.emplace_back(make_tensor(buffer.window, buffer.dtype, view));
   }
 
   void read_outputs(PyObject* plan) {
     Ref bases(PyDict_Values(field(plan, "bases")));
     Ref outputs = field(plan, "outputs"), inputs = field(plan, "inputs");
-    for (auto* base : items(bases)) bases_.emplace_back(base);
+    std::vector<size_t> positions(buffers_.size());
+    for (auto* base : items(bases)) {
+      positions.at(integer(field(base, "buffer"))) = bases_.size();
+      bases_.emplace_back(base);
+    }
     for (auto* output : items(outputs)) {
       const int64_t input = optional_index(field(output, "input"));
       outputs_.push_back({View(field(output, "view")), integer(field(output, "is_view")) != 0,
                           input, input < 0 ? 0 : View(items(inputs)[input]).offset});
+      outputs_.back().base = positions.at(outputs_.back().view.buffer);
     }
   }
 
@@ -154,8 +195,16 @@ class Program {
       int overflow = 0;
       if (PyLong_Check(given)) PyLong_AsLongLongAndOverflow(given, &overflow);
       if (overflow) return false;
+      if (slot.kind == Slot::kDouble) {
+        // Torch rejects a number that overflows a float, and a double cannot hold every int.
+        const double value = number(given).toDouble();
+        const double limit = PyFloat_Check(given) ? std::numeric_limits<float>::max() : 0x1p53 - 1;
+        if (std::isfinite(value) && std::abs(value) > limit) return false;
+        steps_[slot.step].direct->numbers[slot.argument] = value;
+        continue;
+      }
       c10::IValue& argument = steps_[slot.step].arguments[slot.argument];
-      if (!slot.as_tensor) argument = number(given);
+      if (slot.kind == Slot::kScalar) argument = number(given);
       else if (argument.isNone()) argument = wrapped_number(number(given));
       else store(argument.toTensor(), number(given));
     }
@@ -207,9 +256,24 @@ class Program {
 
   void call(const Step& step) {
     for (int64_t index : step.allocated) buffers_[index].own(allocate(buffers_[index].window.nbytes()));
+    if (step.direct) call_direct(*step.direct);
+    else call_boxed(step);
+    for (int64_t index : step.freed) buffers_[index].owner = {};
+  }
+
+  void call_direct(const Direct& direct) {
+    for (size_t k = 0; k < direct.buffers.size(); k++) {
+      pointers_[k] = buffers_[direct.buffers[k]].data + direct.offsets[k];
+    }
+    direct.run(pointers_.data());
+  }
+
+  void call_boxed(const Step& step) {
+    std::optional<c10::AutoGradMode> grad_mode;
+    if (step.grad_mode) grad_mode.emplace(true);
     stack_.assign(step.arguments.begin(), step.arguments.end());
     for (size_t at : step.index_lists) stack_[at] = stack_[at].toList().copy();
-    step.op.callBoxed(stack_);
+    step.op->callBoxed(stack_);
     size_t position = 0;
     if (!step.adopted.empty()) {
       for (const c10::IValue& result : stack_) {
@@ -218,7 +282,6 @@ class Program {
       }
     }
     stack_.clear();
-    for (int64_t index : step.freed) buffers_[index].owner = {};
   }
 
   void adopt(const Step& step, size_t position, const c10::IValue& result) {
@@ -228,7 +291,7 @@ class Program {
     if (!result.isTensor() || !view.describes(result.toTensor()) ||
         result.toTensor().dtype() != buffer.dtype) {
       diverged = true;
-      TORCH_CHECK(false, "dy2st recorded another result layout for ", step.op.schema().name());
+      TORCH_CHECK(false, "dy2st recorded another result layout for ", step.op->schema().name());
     }
     buffer.own(result.toTensor().storage());
   }
@@ -240,9 +303,7 @@ class Program {
     }
     Ref result(PyTuple_New(outputs_.size()));
     for (size_t i = 0; i < outputs_.size(); i++) {
-      const auto& [view, is_view, input, input_offset] = outputs_[i];
-      size_t base = 0;
-      while (input < 0 && bases_[base].buffer != view.buffer) base++;
+      const auto& [view, is_view, input, input_offset, base] = outputs_[i];
       at::Tensor tensor = input < 0 ? bases[base] : unpack(tensors_[input]);
       const int64_t start = input < 0 ? 0 : tensor.storage_offset() - input_offset;
       if (is_view) tensor = tensor.as_strided(view.size, view.stride, start + view.offset);
@@ -267,6 +328,7 @@ class Program {
   std::vector<PyObject*> tensors_;  // copying an at::Tensor would call back into Python
   std::vector<c10::Storage> held_;
   std::vector<c10::IValue> stack_;
+  std::vector<char*> pointers_;
 };
 
 }  // namespace dy2st

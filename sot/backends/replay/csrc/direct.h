@@ -1,0 +1,63 @@
+// A step that bypasses the dispatcher: a generated loop or a small product, on raw memory.
+// It mirrors `Launch` and `Product` of `host_program.py`.
+
+#pragma once
+
+#include "objects.h"
+#include "products.h"
+
+namespace dy2st {
+
+struct Direct {
+  using Loop = void (*)(char* const* data, const int64_t* strides, const double* numbers,
+                        int64_t rows, int64_t columns);
+  enum Divisible { kNo, kByRows, kByElements };
+  static constexpr int64_t kGrain = 16384;
+
+  Loop loop = nullptr;  // null for a product
+  std::vector<int64_t> buffers, offsets, sizes, strides;
+  std::vector<double> numbers;
+  int64_t divisible = kNo, rows = 1;
+
+  explicit Direct(PyObject* o)
+      : buffers(integers(field(o, "buffers"))), offsets(integers(field(o, "offsets"))),
+        sizes(integers(field(o, "sizes"))), strides(integers(field(o, "strides"))) {
+    if (!PyObject_HasAttrString(o, "address")) return;
+    loop = reinterpret_cast<Loop>(integer(field(o, "address")));
+    TORCH_CHECK_VALUE(loop, "a loop has not been compiled");
+    divisible = integer(field(o, "divisible"));
+    for (size_t d = 1; d < sizes.size(); d++) rows *= sizes[d];
+  }
+
+  void run(char* const* data) const {
+    if (!loop) return multiply(data, buffers.size() == 4, sizes.data(), strides.data());
+    const int64_t columns = sizes[0];
+    if (sizes.size() == 2 && rows * columns < 2 * kGrain) {
+      loop(data, strides.data(), numbers.data(), rows, columns);
+    } else if (rows == 1 && divisible == kByElements) {
+      in_parallel(columns, kGrain, [&](int64_t a, int64_t b) { block(data, 0, 1, a, b); });
+    } else {
+      const int64_t grain = divisible == kNo ? rows : (kGrain + columns - 1) / columns;
+      in_parallel(rows, grain, [&](int64_t a, int64_t b) { block(data, a, b, 0, columns); });
+    }
+  }
+
+ private:
+  // Rows are numbered across all the outer dimensions. The loop itself covers the innermost two.
+  void block(char* const* data, int64_t row, int64_t end, int64_t column, int64_t stop) const {
+    const size_t count = buffers.size();
+    c10::SmallVector<char*, 32> at(count);
+    while (row < end) {
+      for (size_t k = 0; k < count; k++) at[k] = data[k] + column * strides[k];
+      for (int64_t d = 1, rest = row; rest; rest /= sizes[d++]) {
+        const int64_t index = rest % sizes[d];
+        for (size_t k = 0; k < count; k++) at[k] += index * strides[d * count + k];
+      }
+      const int64_t taken = std::min(end - row, sizes[1] - row % sizes[1]);
+      loop(at.data(), strides.data(), numbers.data(), taken, stop - column);
+      row += taken;
+    }
+  }
+};
+
+}  // namespace dy2st
