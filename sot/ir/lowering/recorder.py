@@ -16,8 +16,8 @@ aten = torch.ops.aten
 
 # Fake tensors predict wrong sizes or strides for these, which cannot run on made-up values.
 _MISJUDGED = frozenset(
-    "mkldnn_rnn_layer _cudnn_rnn miopen_rnn _embedding_bag _embedding_bag_forward_only".split()
-    + "max_unpool2d max_unpool3d normal".split()
+    """mkldnn_rnn_layer _cudnn_rnn miopen_rnn _embedding_bag _embedding_bag_forward_only normal
+    max_unpool2d max_unpool3d _native_batch_norm_legit _batch_norm_with_update""".split()
 )
 # These act on a tensor's storage or on its place in autograd.
 _BEYOND_VALUES = frozenset("resize_ resize_as_ set_ _resize_output_ detach_".split())

@@ -13,6 +13,9 @@ from sot.ir.lowering.layouts import Layout
 from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
 
+_INDICES = (torch.int32, torch.int64)
+_TAKE_INDEX_ZERO = (torch.ops.aten.nll_loss2d_forward.default,)
+
 
 def corrected(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
     """Return the fake result of an operator that writes to nothing, with the real strides."""
@@ -22,7 +25,10 @@ def corrected(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resul
     layouts = {id(tensor): Layout.of(tensor) for tensor in operands}
 
     def scratch(leaf: Any) -> Any:
-        return _ones(layouts[id(leaf)]) if isinstance(leaf, torch.Tensor) else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        layout = layouts[id(leaf)]
+        return _filled(layout, 0 if op in _TAKE_INDEX_ZERO and layout.dtype in _INDICES else 1)
 
     try:
         with private.real_tensors():
@@ -47,11 +53,11 @@ def _can_try(op: Operator, operands: list[torch.Tensor], result: Any) -> bool:
         return False
     if any(private.shares_storage(new, old) for new in tensors_in(result) for old in operands):
         return False
-    has_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in operands)
-    return torch.Tag.pointwise in op.tags or not has_indices
+    has_indices = any(tensor.dtype in _INDICES for tensor in operands)
+    return torch.Tag.pointwise in op.tags or op in _TAKE_INDEX_ZERO or not has_indices
 
 
-def _ones(layout: Layout) -> torch.Tensor:
+def _filled(layout: Layout, value: int) -> torch.Tensor:
     last = sum((size - 1) * step for size, step in zip(layout.shape, layout.stride, strict=True))
-    memory = torch.ones(max(last, 0) + 1, dtype=layout.dtype, device=layout.device)
+    memory = torch.full([max(last, 0) + 1], value, dtype=layout.dtype, device=layout.device)
     return memory.as_strided(layout.shape, layout.stride)
