@@ -51,7 +51,7 @@ def _one_of_each(iterators: tuple[Iterator[Any], ...]) -> tuple[Any, ...]:
 
 
 class Enumerate(State):
-    blank = staticmethod(lambda: enumerate(()))
+    blank: Any = staticmethod(lambda: enumerate(()))
 
     def __init__(self, iterable: Iterable[Any], count: int) -> None:
         self.source, self.count = iter(iterable), count
@@ -97,7 +97,7 @@ def _uneven(position: int, how: str) -> ValueError:
 
 
 class Map(State):
-    blank = staticmethod(lambda: map(len, ()))
+    blank: Any = staticmethod(lambda: map(len, ()))
 
     def __init__(self, function: Function, *iterables: Iterable[Any]) -> None:
         self.function, self.sources = function, _iterators(iterables)
@@ -116,7 +116,7 @@ class Map(State):
 
 
 class Filter(State):
-    blank = staticmethod(lambda: filter(None, ()))
+    blank: Any = staticmethod(lambda: filter(None, ()))
 
     def __init__(self, test: Function | None, iterable: Iterable[Any]) -> None:
         self.test, self.source = test, iter(iterable)
@@ -146,7 +146,7 @@ class Chain(State):
             if self.current is None:
                 # An error here ends the chain.
                 source, self.source = self.source, None
-                iterable = next(source, DONE)
+                iterable: Any = next(source, DONE)
                 if iterable is DONE:
                     break
                 self.current, self.source = iter(iterable), source
@@ -163,7 +163,7 @@ class Chain(State):
 
 
 class Slice(State):
-    blank = staticmethod(lambda: itertools.islice((), 0))
+    blank: Any = staticmethod(lambda: itertools.islice((), 0))
 
     def __init__(self, iterable: Iterable[Any], skip: int, left: int | None, step: int) -> None:
         self.source: Any = iter(iterable)
@@ -206,7 +206,7 @@ class Count(State):
 
 
 class Repeat(State):
-    blank = staticmethod(lambda: itertools.repeat(None))
+    blank: Any = staticmethod(lambda: itertools.repeat(None))
 
     def __init__(self, value: Any, left: int | None) -> None:
         self.value, self.left = value, left
@@ -250,7 +250,7 @@ class Product(State):
 
 
 class Pairwise(State):
-    blank = staticmethod(lambda: itertools.pairwise(()))
+    blank: Any = staticmethod(lambda: itertools.pairwise(()))
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.source: Any = iter(iterable)
@@ -271,7 +271,7 @@ class Pairwise(State):
 
 
 class Accumulate(State):
-    blank = staticmethod(lambda: itertools.accumulate(()))
+    blank: Any = staticmethod(lambda: itertools.accumulate(()))
 
     def __init__(self, iterable: Iterable[Any], function: Function | None) -> None:
         self.source, self.function = iter(iterable), function
@@ -296,7 +296,7 @@ class Accumulate(State):
 class Indexed(State):
     """The iterator over an object that has only `__getitem__`."""
 
-    blank = staticmethod(lambda: iter(_Empty()))
+    blank: Any = staticmethod(lambda: iter(_Empty()))
 
     def __init__(self, sequence: Any) -> None:
         self.sequence, self.position = sequence, 0
@@ -315,13 +315,13 @@ class Indexed(State):
     def real(self) -> Iterator[Any]:
         iterator: Any = iter(_Empty() if self.sequence is None else self.sequence)
         iterator.__setstate__(self.position)
-        return iterator  # type: ignore[no-any-return]
+        return iterator
 
 
 class Backwards(State):
     """`reversed` of an object that has only `__len__` and `__getitem__`."""
 
-    blank = staticmethod(lambda: reversed(()))
+    blank: Any = staticmethod(lambda: reversed(()))
 
     def __init__(self, sequence: Any) -> None:
         self.sequence, self.position = sequence, len(sequence) - 1
@@ -340,7 +340,7 @@ class Backwards(State):
     def real(self) -> Iterator[Any]:
         iterator: Any = reversed(self.sequence)
         iterator.__setstate__(self.position)
-        return iterator  # type: ignore[no-any-return]
+        return iterator
 
 
 class _Empty:

@@ -112,8 +112,8 @@ def _grad(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
 def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
     """`grad` for every leaf, and then what autograd does to accumulate each result."""
     trace, given = ex.trace, _arguments(function, args, kwargs)
-    roots = _tensors(trace, given.pop("self", None) or given.pop("tensors"))
-    seeds = given.pop("gradient", None) or given.pop("grad_tensors", NONE)
+    roots = _tensors(trace, given.pop("self" if "self" in given else "tensors"))
+    seeds = given.pop("gradient" if "gradient" in given else "grad_tensors", NONE)
     keeps = given.pop("retain_graph", NONE)
     unusual = any(
         not is_none(trace, var) and trace.use(var) is not bool or var.value
@@ -162,7 +162,7 @@ def _call(ex: Executor, name: str, *args: Var) -> Var:
 
 def _accumulate_for_real(leaves: list[Any], results: tuple[Any, ...]) -> None:
     pairs = [pair for pair in zip(leaves, results, strict=True) if pair[1] is not None]
-    torch.autograd.backward(*zip(*pairs, strict=True))
+    torch.autograd.backward([leaf for leaf, _ in pairs], [result for _, result in pairs])
 
 
 @native(modes.group_tensors)

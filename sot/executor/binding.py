@@ -132,7 +132,7 @@ def _default(trace: Trace, function: Var, program: Program, slot: int) -> Var:
             found = mappings.find_name(trace, defaults, program.slot_names[slot])
     if found is None:
         raise _mismatch(code)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _mismatch(code: CodeType) -> Break:

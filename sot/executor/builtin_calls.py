@@ -102,7 +102,7 @@ def _load_build_class(ex: Executor) -> Result:
 def _name(trace: Trace, name: Var) -> str:
     if trace.use(name) is not str:
         raise unsupported("an attribute name that is not a plain string")
-    return trace.pin(name)  # type: ignore[no-any-return]
+    return trace.pin(name)
 
 
 @native(getattr)

@@ -43,10 +43,10 @@ _EMPTY = literal(())
 def _integer(trace: Trace, var: Var) -> int:
     if trace.use(var) not in (int, bool):
         if (number := as_int(var)) is not None:
-            return number.value  # type: ignore[no-any-return]
+            return number.value
         _ensure_not_tensor(var)
         raise unsupported("an index that is not a plain int")
-    return trace.pin(var)  # type: ignore[no-any-return]
+    return trace.pin(var)
 
 
 def _ensure_not_tensor(index: Var) -> None:
@@ -147,7 +147,7 @@ def _get_item(method: Any, ex: Executor, sequence: Var, key: Var) -> Var:
         return item_at(trace, sequence, key)
     where = _subscript(trace, key)
     if type(where) is not slice:
-        return item_at(trace, sequence, literal(int(where)))  # type: ignore[arg-type]
+        return item_at(trace, sequence, literal(int(where)))
     if method.__objclass__ is deque:
         raise Break("error", "a deque has no slices")
     items = items_of(trace, sequence)

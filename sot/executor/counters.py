@@ -83,4 +83,4 @@ def _is_countable(tensor: Any) -> bool:
     return abs(value) < _EXACT and value == int(value) and _USERS(storage._cdata) == 2
 
 
-_USERS: Any = torch._C._storage_Use_Count  # type: ignore[attr-defined]
+_USERS: Any = torch._C._storage_Use_Count

@@ -44,7 +44,7 @@ class OpcodeExecutor:
     """Whether every call is one graph, to which MIN_GRAPH_SIZE does not apply."""
 
     def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
-        self.trace = Trace(history, settings.allow_dynamic_shape, self._site)
+        self.trace: Trace = Trace(history, settings.allow_dynamic_shape, self._site)
         self.settings = settings
         self.is_native = is_native
         self.is_reusable = True
@@ -226,9 +226,10 @@ class OpcodeExecutor:
     def call(self, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
         return calls.call(self, callee, args, kwargs)
 
-    def run(self, polyfill: Callable[..., Any], *args: Var) -> None:
+    def run(self, polyfill: Callable[..., Any], *args: Var) -> Result:
         """Go on in one of the tracer's own Python functions."""
         self.push(make_frame(self.trace, self.trace.constant(polyfill), args, NO_KEYWORDS))
+        return None
 
     def push(self, frame: Frame) -> None:
         if len(self.frames) >= DEEPEST and not frame.trusted and frame.generator is None:

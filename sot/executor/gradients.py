@@ -42,13 +42,10 @@ def assign(trace: Trace, tensor: Var, value: Var) -> None:
         tensor.symbol.writes = [*(tensor.symbol.writes or ()), entry]
         return
     # Only the last write counts, so that a gradient which is used up is no output of the graph.
-    entry = trace.memo.get(("grad", id(tensor.value)))
-    if entry is None:
-        trace.memo["grad", id(tensor.value)] = trace.write(tensor, "{0}.grad = {1}", value.symbol)
-    else:
-        later = trace.write(tensor, entry.form, value.symbol)
-        trace.effects.remove(entry)
-        trace.memo["grad", id(tensor.value)] = later
+    key = "grad", id(tensor.value)
+    if key in trace.memo:
+        trace.effects.remove(trace.memo[key])
+    trace.memo[key] = trace.write(tensor, "{0}.grad = {1}", value.symbol)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:

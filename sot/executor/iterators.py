@@ -310,12 +310,14 @@ def _send(ex: Executor, generator: Var, value: Var) -> Result:
 
 @native(vars(types.GeneratorType)["throw"])
 def _throw(ex: Executor, generator: Var, error: Var, *legacy: Var) -> Result:
-    trace, state = ex.trace, generator.contents
+    trace = ex.trace
+    state: Any = generator.contents
     if len(legacy) == 2 and legacy[0].fresh and type(legacy[0].value) is error.value:
         # `contextlib` passes the exception's own class and traceback along.
         is_own = legacy[1].slots is not None and legacy[1].slots.get("owner") is legacy[0]
         error, legacy = (legacy[0], ()) if is_own and _TAKES_TRIPLE else (error, legacy)
-    waits = type(state) is Generator and state.state == "suspended" and not state.frame.delegates
+    waits = type(state) is Generator and state.state == "suspended"
+    waits = waits and not state.frame.delegates
     if legacy or not waits or not issubclass(trace.use(error), BaseException):
         raise unsupported("this throw into a generator")
     _resume(ex, generator, NONE, Mode.SEND)

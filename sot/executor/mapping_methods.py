@@ -361,7 +361,7 @@ def _proxy(ex: Executor, mapping: Var) -> Var:
 
 
 _THROUGH_PROXY = {"__getitem__": operator.getitem, "__contains__": operator.contains}
-_THROUGH_PROXY |= {"__len__": len, "__iter__": iter}  # type: ignore[dict-item]
+_THROUGH_PROXY |= {"__len__": len, "__iter__": iter}
 
 
 @native_family(

@@ -113,7 +113,7 @@ def _contents(var: Var) -> Entries:
         var.contents = Entries(True)
         var.contents.keys = {key: literal(key) for key in var.value}
         var.contents.found = dict(var.contents.keys)
-    return var.contents  # type: ignore[no-any-return]
+    return var.contents
 
 
 def _membership(var: Var) -> str:

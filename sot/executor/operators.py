@@ -58,7 +58,7 @@ _DECLINING_TO_COMPARE = (*_DECLINING, str, bytes, tuple, list, dict, set, frozen
 
 
 def _function(name: str) -> Function:
-    return getattr(operator, f"__{name}__")  # type: ignore[no-any-return]
+    return getattr(operator, f"__{name}__")
 
 
 def _name(function: Function) -> str:

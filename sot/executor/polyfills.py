@@ -186,7 +186,8 @@ def first_implemented(attempts: Any, sign: str, left: Any, right: Any) -> Any:
 
 
 def differs(left: Any, right: Any) -> Any:
-    result = type(left).__eq__(left, right)
+    cls: Any = type(left)
+    result = cls.__eq__(left, right)
     return result if result is NotImplemented else not result
 
 
@@ -300,7 +301,7 @@ def total(iterable: Iterable[Any], result: Any) -> Any:
     iterator = iter(iterable)
     if type(result) is int or type(result) is float:
         # `sum` adds a run of plain numbers more exactly than `+` does.
-        numbers = []
+        numbers: list[Any] = []
         for item in iterator:
             if type(item) is not int and type(item) is not float and type(item) is not bool:
                 result = sum(numbers, result) + item
@@ -362,7 +363,7 @@ def sort_by(items: list[Any], keys: list[Any], reverse: bool) -> None:
 def update(store: Function, target: Any, sources: tuple[Any, ...]) -> None:
     for source in sources:
         if type(source) is dict:
-            pairs = source.items()
+            pairs: Any = source.items()
         elif hasattr(source, "keys"):
             pairs = _pairs(source)
         else:

@@ -160,7 +160,7 @@ def item_at(trace: Trace, var: Var, index: Var) -> Var:
     if not within:
         raise trace.failure(base.__getitem__, var, index)
     item = found[position]
-    return item  # type: ignore[no-any-return]
+    return item
 
 
 def append(trace: Trace, var: Var, item: Var) -> None:

@@ -180,7 +180,7 @@ class Unpacker:
         if type(spec) is int:
             return self.parameter(spec, name)
         if spec[0] == "again":
-            return self._made[spec[1]]  # type: ignore[no-any-return]
+            return self._made[spec[1]]
         var = self._build(spec, name)
         self._made.append(var)
         return var

@@ -81,7 +81,7 @@ def call(ex: Executor, name: str, args: Sequence[Var], kwargs: Keywords) -> Var:
     if name == "size":
         sizes = _shape(trace, tensor)
         dims = [*rest, *keywords.values()]
-        return sizes if isinstance(value, tuple) else items_of(trace, sizes)[dims[0]]  # type: ignore[no-any-return]
+        return sizes if isinstance(value, tuple) else items_of(trace, sizes)[dims[0]]
     if isinstance(value, tuple):
         items = [_measure(trace, tensor, name, (dim,), {}, v) for dim, v in enumerate(value)]
         return make_like(trace, tuple, items)

@@ -65,7 +65,8 @@ def successors(program: Program, index: int) -> Iterator[tuple[int, int]]:
 
 def only_raises(program: Program, index: int) -> bool:
     """Whether every short way on from instruction `index` ends in a `raise`."""
-    pending, seen = [index], set()
+    pending = [index]
+    seen: set[int] = set()
     while pending:
         here = pending.pop()
         op = program.instructions[here].op

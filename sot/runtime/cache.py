@@ -17,9 +17,6 @@ _MOST_FUNCTIONS = 4096
 class Point:
     """A place in the whole stack of frames at which a segment starts."""
 
-    __slots__ = ("arrival", "errors", "exit", "handovers", "history", "segments", "shape")
-    __slots__ += ("tracer", "traces")  # type: ignore[assignment]
-
     def __init__(self, shape: Shape, arrival: Arrival, exit: Exit | None = None) -> None:
         self.shape = shape
         self.arrival = arrival
@@ -99,7 +96,7 @@ class OpcodeExecutorCache:
     def __new__(cls) -> Self:
         if cls._instance is None:
             cls._instance = super().__new__(cls)
-        return cls._instance  # type: ignore[no-any-return]
+        return cls._instance
 
     def clear(self) -> None:
         """Forget every segment, and zero the counters."""

@@ -46,13 +46,14 @@ class Call:
                 if segment is not segments[0]:
                     point.segments = [segment, *[s for s in point.segments if s is not segment]]
                 self.count(segment)
-                return outcome  # type: ignore[no-any-return]
+                return outcome
             if outcome < 0:
-                return self.declined(segment, outcome)
+                self._declined(segment, outcome)
+                return None
             miss = outcome
         return self._trace(point, state, miss)
 
-    def declined(self, segment: Segment, why: int) -> None:
+    def _declined(self, segment: Segment, why: int) -> None:
         if why == TOO_SMALL:
             segment.skips = max(segment.skips - 1, 0)
         self.is_native = why == RESTART

@@ -162,4 +162,4 @@ def _has_symbol(tree: Tree) -> bool:
 @cache
 def _function(form: str, count: int) -> Callable[..., Any]:
     names = [f"a{index}" for index in range(count)]
-    return eval(f"lambda {', '.join(names)}: {form.format(*names)}", _SCOPE)  # type: ignore[no-any-return]
+    return eval(f"lambda {', '.join(names)}: {form.format(*names)}", _SCOPE)

@@ -119,7 +119,7 @@ class Segment:
 
     def _failed_at(self, error: BaseException) -> int:
         """The journal entries before this position must run although the graph has failed."""
-        return (self._lasting_failure(error) or {"order": 0})["order"]  # type: ignore[no-any-return]
+        return (self._lasting_failure(error) or {"order": 0})["order"]
 
     def _graph_failed(self, error: BaseException, generators: Any) -> int:
         """Called while `error` is being handled."""

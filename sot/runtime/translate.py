@@ -85,7 +85,7 @@ def _hand_over(root: Root, point: Point, state: list[Any]) -> Outcome:
     for segment in point.handovers:
         outcome = segment.run(*state)
         if type(outcome) is not int:
-            return outcome  # type: ignore[no-any-return]
+            return outcome
     executor = OpcodeExecutor(History(), root.settings, is_native=True)
     translation = executor.translate(point.shape, point.arrival, state)
     if translation.is_reusable and len(point.handovers) < _MOST_HANDOVERS:

@@ -32,7 +32,9 @@ def _family(var: Var) -> int:
 
 
 def _guard_family(trace: Trace, written: list[Var], candidates: list[Var]) -> None:
-    keys, fields, reshaped = set(), set(), False
+    keys: set[object] = set()
+    fields: set[object] = set()
+    reshaped = False
     for var in written:
         fields.update(var.slots or ())
         if isinstance(var.contents, Entries):

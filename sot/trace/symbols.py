@@ -38,7 +38,7 @@ class Symbol:
 
 class Constant(Symbol):
     __slots__ = ("value",)
-    stage = CONST  # type: ignore[misc]
+    stage = CONST
 
     def __init__(self, value: Any) -> None:
         self.value = value
