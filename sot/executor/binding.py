@@ -1,6 +1,7 @@
 """Python functions: making them, and binding a call's arguments to a new frame."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -69,7 +70,7 @@ def _examine(trace: Trace, function: Var) -> tuple[Program, Var, list[Var]]:
     ours = function.known and is_tracer_file(code.co_filename)
     if not ours:
         trace.use(field(trace, function, "__code__"))
-    if code.co_name == "set_trace" and "pdb" in code.co_filename:
+    if code.co_name == "set_trace" and re.search("[bp]db", code.co_filename):
         raise Abandon("interpreter-setting", "a debugger starts here")
     reason = callees.why_not_traced(real)
     if reason is not None:

@@ -20,7 +20,7 @@ from sot.trace.values import Var, literal
 
 def _can_wait(ex: Executor, tensor: Var) -> bool:
     facts, value = tensor.contents, tensor.value
-    if ex.is_whole or tensor.symbol.stage != GRAPH or facts.outer or value.is_meta:
+    if tensor.symbol.stage != GRAPH or facts.outer or value.is_meta:
         return False
     return value.ndim == 0 or facts.layout == FIXED and value.numel() == 1
 

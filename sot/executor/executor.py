@@ -40,8 +40,6 @@ class OpcodeExecutor:
     """Traces one segment. With `is_native`, it only hands the top frame to CPython."""
 
     steps: ClassVar = [STEPS[op] for op in Op]
-    is_whole = False
-    """Whether every call is one graph, to which MIN_GRAPH_SIZE does not apply."""
 
     def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
         self.trace: Trace = Trace(history, settings.allow_dynamic_shape, self._site)
@@ -267,7 +265,7 @@ class OpcodeExecutor:
         return function(*args, **kwargs)
 
     def keep_failure_exact(self, op: TensorOperation) -> None:
-        """A graph that has written cannot restart, so its failure must need no handler or output."""
+        """A graph that has written cannot restart, so no handler may wait for its failure."""
         trace = self.trace
         # No polyfill's handler catches an operator's error.
         handled = any(f.current.handler is not None and not f.trusted for f in self.frames)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Self
 
 from sot import backends, report
-from sot.executor import Arrival, Exit, OpcodeExecutor, Shape
+from sot.executor import Arrival, Exit, Shape
 from sot.flags import Settings
 from sot.runtime.segment import Segment
 from sot.trace.history import History
@@ -44,19 +44,17 @@ class Point:
 class Root:
     """The points of one function, called in one way under one set of flags."""
 
-    __slots__ = ("backend", "executor", "is_shared", "keep", "maker", "points", "settings", "start")
+    __slots__ = ("backend", "is_shared", "keep", "maker", "points", "settings", "start")
 
     def __init__(
         self,
         shape: Shape,
         settings: Settings,
         backend: backends.Backend,
-        executor: type[OpcodeExecutor],
         keep: Any,
     ) -> None:
         self.settings = settings
         self.backend = backend
-        self.executor = executor
         self.keep = keep
         """What the ids in this root's key belong to."""
         self.maker, self.is_shared = 0, False

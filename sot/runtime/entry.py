@@ -8,7 +8,6 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from sot import backends, executor, instructions
-from sot.executor import OpcodeExecutor
 from sot.flags import Settings, settings
 from sot.report import Place, counters
 from sot.runtime import cache
@@ -22,18 +21,16 @@ _gettrace = sys.gettrace
 class Entry:
     """Traces the calls that go through it. `free_sizes` names dimensions that will change."""
 
-    __slots__ = ("_backend", "_executor", "_free_sizes", "_mark", "__weakref__")
+    __slots__ = ("_backend", "_free_sizes", "_mark", "__weakref__")
 
     def __init__(
         self,
         backend: str | backends.Backend | None = None,
         free_sizes: Mapping[str, Iterable[int]] | None = None,
-        executor: type[OpcodeExecutor] = OpcodeExecutor,
     ) -> None:
-        self._executor = executor
         self._backend = None if backend is None else backends.resolve(backend)
         self._free_sizes = {name: tuple(dims) for name, dims in (free_sizes or {}).items()}
-        self._mark: Hashable = (id(self._backend), executor, *self._free_sizes.items())
+        self._mark: Hashable = (id(self._backend), *self._free_sizes.items())
         """Entries with equal marks share their segments."""
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,9 +88,7 @@ class Entry:
         extra = [f"args[{index}]" for index in range(count - len(named))]
         names = ("<callee>", *named, *extra, *keywords)
         backend = self._backend or backends.resolve(flags.backend)
-        root = Root(
-            executor.root_shape(count, keywords, names, place), flags, backend, self._executor, code
-        )
+        root = Root(executor.root_shape(count, keywords, names, place), flags, backend, code)
         root.maker = id(self)
         for index, name in enumerate(names):
             for dim in self._free_sizes.get(name, ()):

@@ -68,7 +68,7 @@ class Segment:
         runs = count()
 
         def warming(*state: Any) -> Any:
-            if next(runs) >= _HOT and hasattr(runtime := native.runtime(), "load_guards"):
+            if next(runs) >= _HOT and (runtime := native.runtime()) is not None:
                 scope["guards"] = runtime.load_guards(table_of(source, self.recording.arity))
                 self.run = self._define(source.variant, scope)
             elif native.loader.failed:

@@ -23,12 +23,11 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
     if point.arrival is Arrival.PUSH and type(state[-1]) is float:
         point.history.expect_change(len(state) - 1)
     point.traces += 1
-    translation = root.executor(point.history, settings).translate(
+    translation = OpcodeExecutor(point.history, settings).translate(
         point.shape, point.arrival, state
     )
     segment = Segment(translation, settings, root.backend)
-    segment.is_first = point is root.start and not root.executor.is_whole
-    segment.is_large = segment.is_large or root.executor.is_whole and segment.size > 0
+    segment.is_first = point is root.start
     counters.translations += 1
     counters.graphs += segment.is_large
     _report(root, translation)
