@@ -1,13 +1,19 @@
 """The symbolic opcode translator behind `dy2st.to_static`."""
 
+from sot import psdb
 from sot.backends import settle
 from sot.flags import (
     IrMode,
     allow_dynamic_shape_guard,
     backend_guard,
     cache_dir_guard,
+    cache_limit_guard,
     cache_size_guard,
+    check_guard,
     enable_to_static_guard,
+    export_guard,
+    force_fallback_guard,
+    fusion_guard,
     ir_mode_guard,
     log_level_guard,
     min_graph_size_guard,
@@ -25,11 +31,17 @@ __all__ = [
     "allow_dynamic_shape_guard",
     "backend_guard",
     "cache_dir_guard",
+    "cache_limit_guard",
     "cache_size_guard",
+    "check_guard",
     "enable_to_static_guard",
+    "export_guard",
+    "force_fallback_guard",
+    "fusion_guard",
     "ir_mode_guard",
     "log_level_guard",
     "min_graph_size_guard",
+    "psdb",
     "replay_memory_guard",
     "settle",
     "sot_mode_guard",

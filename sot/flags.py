@@ -133,6 +133,14 @@ def _folder(value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def _spans(value: object) -> tuple[range, ...]:
+    parts = [part.split("-", 1) for part in str(value).split(",")]
+    spans = tuple(range(int(part[0]), int(part[-1]) + 1) for part in parts)
+    if not all(spans):
+        raise ValueError
+    return spans
+
+
 _USER_CACHE = _folder(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 MIN_GRAPH_SIZE = _count("MIN_GRAPH_SIZE", 10)
@@ -144,6 +152,13 @@ SOT_CACHE_SIZE = _count("SOT_CACHE_SIZE", 32, least=1)
 SOT_CACHE_DIR = Flag("SOT_CACHE_DIR", _USER_CACHE / "dy2st", _folder, "the path of a folder")
 SOT_REPLAY_MEMORY = _count("SOT_REPLAY_MEMORY", 1024)
 SOT_ALLOW_DYNAMIC_SHAPE = _switch("SOT_ALLOW_DYNAMIC_SHAPE", True)
+SOT_FUSION = _switch("SOT_FUSION", True)
+SOT_CACHE_LIMIT = _count("SOT_CACHE_LIMIT", 512)
+SOT_CHECK = _switch("SOT_CHECK", False)
+SOT_EXPORT = Flag[Path | None]("SOT_EXPORT", None, _folder, "the path of a folder")
+SOT_FORCE_FALLBACK_SIR_IDS = Flag(
+    "SOT_FORCE_FALLBACK_SIR_IDS", (), _spans, "numbers or ranges of graphs, such as 1,4-7"
+)
 ENABLE_TO_STATIC = _switch("ENABLE_TO_STATIC", True)
 
 min_graph_size_guard = MIN_GRAPH_SIZE.guard
@@ -155,6 +170,11 @@ cache_size_guard = SOT_CACHE_SIZE.guard
 cache_dir_guard = SOT_CACHE_DIR.guard
 replay_memory_guard = SOT_REPLAY_MEMORY.guard
 allow_dynamic_shape_guard = SOT_ALLOW_DYNAMIC_SHAPE.guard
+fusion_guard = SOT_FUSION.guard
+cache_limit_guard = SOT_CACHE_LIMIT.guard
+check_guard = SOT_CHECK.guard
+export_guard = SOT_EXPORT.guard
+force_fallback_guard = SOT_FORCE_FALLBACK_SIR_IDS.guard
 enable_to_static_guard = ENABLE_TO_STATIC.guard
 
 
@@ -194,6 +214,10 @@ class Settings:
     ir_mode: IrMode
     cache_size: int
     allow_dynamic_shape: bool
+    fusion: bool
+    check: bool
+    export: Path | None
+    forced_eager: tuple[range, ...]
     enabled: bool
 
 
@@ -204,6 +228,10 @@ _FIELDS = (
     SOT_IR_MODE,
     SOT_CACHE_SIZE,
     SOT_ALLOW_DYNAMIC_SHAPE,
+    SOT_FUSION,
+    SOT_CHECK,
+    SOT_EXPORT,
+    SOT_FORCE_FALLBACK_SIR_IDS,
     ENABLE_TO_STATIC,
 )
 _WATCHED = (*_FIELDS, SOT_LOG_LEVEL)

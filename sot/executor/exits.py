@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import compress, count
+from types import CodeType
 from typing import Any
 
 from sot import instructions
@@ -71,10 +72,13 @@ class Translation:
     reason: str
     place: Place | None
     is_reusable: bool
+    codes: tuple[CodeType, ...] = ()
+    """Of the frames that were running at the end."""
 
 
 def finish(ex: Executor, end: Stop | Finished) -> Translation:
     trace, place = ex.trace, ex.place()
+    codes = tuple([frame.program.code for frame in ex.frames])
     for frame in ex.frames:
         virtuals.drop_dead_locals(frame)
     leaving, handed_over = _leaving(ex, end)
@@ -93,7 +97,9 @@ def finish(ex: Executor, end: Stop | Finished) -> Translation:
     recording = Recording(ex.arity, trace.checks, trace.graph, trace.effects, result)
     if isinstance(end, Finished):
         return Translation(recording, outcome, None, "", "", place, ex.is_reusable)
-    return Translation(recording, outcome, type(end), end.code, end.reason, place, ex.is_reusable)
+    return Translation(
+        recording, outcome, type(end), end.code, end.reason, place, ex.is_reusable, codes
+    )
 
 
 def _leaving(ex: Executor, end: Stop | Finished) -> tuple[list[Var], Frame | None]:

@@ -15,7 +15,7 @@ from sot.executor.expressions import compute
 from sot.executor.fields import field, special
 from sot.executor.identity import boolean, same, subject_of
 from sot.executor.iterators import ensure_iterable
-from sot.executor.pure import as_int, is_plain, pure
+from sot.executor.pure import as_int, from_numpy, is_plain, pure
 from sot.executor.sequences import items_of, make_like, make_tuple
 from sot.executor.table import (
     HANDLERS,
@@ -86,7 +86,7 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     first, second = trace.use(left), trace.use(right)
     if first in SCALARS and second in SCALARS:
         return compute(trace, _function(stem), left, right)
-    if first in TENSORS and (second in TENSORS or second in _NUMBERS):
+    if first in TENSORS and (second in TENSORS or second in _NUMBERS or from_numpy(trace, right)):
         function = operator.matmul if stem == "matmul" else function
         return _on_tensors(ex, function, f"__{name}__", left, right)
     if first in _NUMBERS and second in TENSORS:
@@ -216,7 +216,7 @@ def compare(function: Function, ex: Executor, left: Var, right: Var) -> Result:
         if one is not None and other is not None and equality:
             return boolean(same(trace, one, other) is (name == "eq"))
         return compute(trace, function, left, right)
-    if first in TENSORS and (second in TENSORS or second in _NUMBERS):
+    if first in TENSORS and (second in TENSORS or second in _NUMBERS or from_numpy(trace, right)):
         return _on_tensors(ex, function, f"__{name}__", left, right)
     if first in _NUMBERS and second in TENSORS:
         return _on_tensors(ex, function, f"__{reflected}__", left, right)

@@ -16,7 +16,17 @@ from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsup
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant, Tree, call_form
 from sot.trace.trace import Trace, tree_of
-from sot.trace.values import IMMUTABLES, SCALARS, Entries, Items, Var, literal
+from sot.trace.values import (
+    HEAP_TYPE,
+    IMMUTABLES,
+    SCALARS,
+    Entries,
+    Items,
+    Var,
+    class_flags,
+    class_qualname,
+    literal,
+)
 
 _DEEPEST = 32
 
@@ -144,6 +154,15 @@ def as_int(var: Var) -> Var | None:
     """The number that a member of an `IntEnum` is to C code."""
     is_member = var.known and issubclass(type(var.value), Enum) and issubclass(type(var.value), int)
     return literal(int.__int__(var.value)) if is_member else None
+
+
+def from_numpy(trace: Trace, var: Var) -> Var | None:
+    """The number that a typed NumPy scalar is to a tensor operation."""
+    kind = type(var.value)
+    is_number = class_qualname(kind).rstrip("0123456789") in ("float", "int", "uint")
+    if not is_number or class_flags(kind) & HEAP_TYPE or kind.__module__ != "numpy":
+        return None
+    return trace.load(var.value.item(), "{0}.item()", var.symbol)
 
 
 def is_plain(*args: Var) -> bool:

@@ -9,7 +9,7 @@ import torch
 from sot.executor import counters, deferred, exceptions, modes
 from sot.executor import tensor_table as table
 from sot.executor.fields import field
-from sot.executor.pure import NotPlain, as_int
+from sot.executor.pure import NotPlain, as_int, from_numpy
 from sot.executor.sequences import is_sequence, items_of, length_of, make_like
 from sot.executor.table import Executor, Keywords, kind_of, unsupported
 from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
@@ -27,9 +27,10 @@ _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
 class Operands:
     """The arguments of one operation as trees, and what they imply for its result."""
 
-    def __init__(self, trace: Trace, joins: bool) -> None:
+    def __init__(self, trace: Trace, name: str) -> None:
         self.trace = trace
-        self.joins = joins
+        self.joins = name in _JOINS
+        self.infers_dtype = name in ("tensor", "as_tensor")
         self.tensors: list[Var] = []
         self.generators: list[Var] = []
         self.layout = FIXED
@@ -46,6 +47,8 @@ class Operands:
             return self._scalar(var, kind)
         if (number := as_int(var)) is not None:
             return number.value
+        if not self.infers_dtype and (number := from_numpy(trace, var)) is not None:
+            return self.convert(number)
         if kind is type and var.value in _DTYPES:
             return _DTYPES[var.value]
         if var.known and kind in IMMUTABLES:
@@ -105,7 +108,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         for arg in (*args, *kwargs.values()):
             if trace.use(arg) is float:
                 trace.pin(arg)
-    operands = Operands(trace, op.name in _JOINS)
+    operands = Operands(trace, op.name)
     trees = tuple([operands.convert(arg) for arg in args])
     keywords = {name: operands.convert(value) for name, value in kwargs.items()}
     layout = _result_layout(op, args, kwargs, operands)
@@ -151,7 +154,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
             var.contents.layout = max(var.contents.layout, layout)
     counters.note_writes(trace, op, args, kwargs, written)
     found = _wrap(trace, op, result, node, operands, layout, written)
-    if type(result) in TENSORS and result.requires_grad and result.is_leaf:
+    if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable.append(found)
     return found
 
@@ -323,7 +326,7 @@ def _tensors_in(var: Var, on: Operands) -> list[Var]:
 
 def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
     """Autograd refuses a write to a leaf, and any other may make its aliases require grad."""
-    for var in written:
+    for var in () if "history written" in trace.memo else written:
         if var.value.requires_grad and var.symbol.stage == START and not var.contents.is_written:
             trace.guard_that(var.value.is_leaf, "{0}.is_leaf", var.symbol)
     if any(var.value.requires_grad for var in on.tensors):

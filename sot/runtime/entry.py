@@ -55,6 +55,7 @@ class Entry:
             if type(pending[0]) is not int:
                 counters.hits += 1
                 if pending[0][0] is None:
+                    segments[0].runs += 1
                     return pending[0][1]
                 call = Call(root)
                 call.count(segments[0])

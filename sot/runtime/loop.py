@@ -37,7 +37,7 @@ class Call:
 
     def enter(self, point: Point, state: list[Any]) -> Outcome | None:
         """Run the segment at a point. None means that CPython must take the top frame."""
-        miss = 0
+        miss = None
         segments = point.segments
         for segment in segments:
             outcome = segment.run(*state)
@@ -50,8 +50,8 @@ class Call:
             if outcome < 0:
                 self._declined(segment, outcome)
                 return None
-            miss = outcome
-        return self._trace(point, state, miss)
+            miss = outcome if miss is None else miss
+        return self._trace(point, state, miss or 0)
 
     def _declined(self, segment: Segment, why: int) -> None:
         if why == TOO_SMALL:
@@ -77,6 +77,7 @@ class Call:
         return outcome
 
     def count(self, segment: Segment) -> None:
+        segment.runs += 1
         if self.first is None:
             self.first = segment
         if segment.size:

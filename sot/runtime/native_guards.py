@@ -103,7 +103,7 @@ class _Table:
             return self._compute(Code.CALL, *args)
         if form == "{1}({0})":
             return self._compute(Code.CALL, args[1], args[0])
-        return self._compute(Code.CALL, _function(form, len(args)), *args)
+        return self._compute(Code.CALL, function_of(form, len(args)), *args)
 
     def _compute(self, code: Code, *args: Tree) -> Operand:
         operands = [self._operand(arg) for arg in args]
@@ -160,6 +160,6 @@ def _has_symbol(tree: Tree) -> bool:
 
 
 @cache
-def _function(form: str, count: int) -> Callable[..., Any]:
+def function_of(form: str, count: int) -> Callable[..., Any]:
     names = [f"a{index}" for index in range(count)]
     return eval(f"lambda {', '.join(names)}: {form.format(*names)}", _SCOPE)

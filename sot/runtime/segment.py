@@ -5,6 +5,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -16,9 +17,11 @@ from sot.flags import IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
+from sot.runtime import debugging
 from sot.runtime.isolation import BUILTINS
+from sot.runtime.misses import explain_miss
 from sot.runtime.native_guards import table_of
-from sot.trace.codegen import Recording, Source, describe, generate
+from sot.trace.codegen import Recording, Source, generate
 from sot.trace.graph import build_graph
 
 # A segment that does not finish returns an int: the line of the guard that failed, or one of these.
@@ -28,6 +31,9 @@ TOO_SMALL: Final = -2  # the guards hold, and the call should run the original f
 
 # After this many runs, the native runtime takes over a segment's guards if it has this many.
 _HOT, _MANY_READS = 6, 40
+
+_LONGEST_WATCH = 10_000
+_NO_PROFILER = SimpleNamespace(_is_profiler_enabled=False)
 
 _numbers = count(1)
 
@@ -40,6 +46,13 @@ class Segment:
         self.place = translation.place
         self.size = self.recording.graph.size
         self.is_large = self.size >= max(settings.min_graph_size, 1)
+        self.number = counters.graphs + 1
+        """What reports and flags call its graph, if that is large."""
+        self.exit = translation.outcome[0]
+        self.end = translation.code
+        self.runs = 0
+        self.replays: bool | None = None
+        """Whether its graph was seen to replay. None until the graph has run."""
         self.is_first = False
         """Whether it starts a call, and so may hold the verdict that the call is too small."""
         self.skips: float = 0
@@ -60,8 +73,18 @@ class Segment:
         scope |= {"failed_at": self._failed_at, "Unexpected": _Unexpected}
 
         def first_hit(*inputs: Any) -> Any:
-            graph = scope["graph"] = self._build(source, list(inputs))
+            graph = self._build(source, list(inputs))
+            if self.is_large and self.graph_module is not None:
+                graph = self._watched(debugging.instrumented(self, graph, list(inputs)), scope)
+            scope["graph"] = graph
             return graph(*inputs)
+
+        def labelled(*inputs: Any) -> Any:
+            with torch.profiler.record_function(f"dy2st graph {self.number}"):
+                return scope["graph"](*inputs)
+
+        scope |= {"profiler": torch.autograd.profiler if self.is_large else _NO_PROFILER}
+        scope |= {"labelled": labelled}
 
         scope["graph"] = first_hit
         self.source, function = source, self._define(source.text, scope)
@@ -77,6 +100,20 @@ class Segment:
 
         self.run = warming if len(source.reads) >= _MANY_READS else function
         return function(*state)
+
+    def _watched(self, graph: Callable[..., Any], scope: dict[str, Any]) -> Callable[..., Any]:
+        """Note for reports whether the graph replays, and then get out of its way."""
+        runs = count()
+
+        def watched(*inputs: Any) -> Any:
+            before = counters.replays
+            outputs = graph(*inputs)
+            self.replays = counters.replays > before
+            if self.replays or next(runs) > _LONGEST_WATCH:
+                scope["graph"] = graph
+            return outputs
+
+        return watched
 
     def _define(self, text: str, scope: dict[str, Any]) -> Any:
         filename = f"<dy2st segment {next(_numbers)}>"
@@ -142,11 +179,11 @@ class Segment:
             note("retrace", "restart", reason, self.place)
         return RESTART
 
-    def why_missed(self, line: int) -> str:
+    def why_missed(self, line: int, state: list[Any] | None = None) -> str:
         symbol = None if self.source is None else self.source.lines.get(line)
         if symbol is None:
             return "a size inside the graph differs"
-        return f"this no longer holds: {describe(symbol)[:300]}"
+        return explain_miss(symbol, state)
 
 
 class _Unexpected(Exception):

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from sot import psdb
 from sot.executor import Arrival, OpcodeExecutor, Outcome, Translation
 from sot.report import Place, StrictModeError, counters, note
 from sot.runtime.cache import Point, Root
@@ -19,7 +20,7 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
     """Trace from a point that the caller has claimed."""
     settings = root.settings
     if point.segments:
-        note("retrace", "guard", point.segments[-1].why_missed(miss), place_of(point))
+        note("retrace", "guard", point.segments[0].why_missed(miss, state), place_of(point))
     if point.arrival is Arrival.PUSH and type(state[-1]) is float:
         point.history.expect_change(len(state) - 1)
     point.traces += 1
@@ -31,6 +32,7 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
     counters.translations += 1
     counters.graphs += segment.is_large
     _report(root, translation)
+    psdb.enforce(translation)
     if _is_worth_keeping(point, translation):
         point.segments = [segment, *point.segments]
     return segment, translation.outcome

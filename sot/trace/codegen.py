@@ -26,6 +26,7 @@ from sot.trace.symbols import (
 )
 
 _DEEPEST_INLINING = 12
+_GRAPH = "(labelled if profiler._is_profiler_enabled else graph)"
 
 
 @dataclass(slots=True)
@@ -57,7 +58,7 @@ class Source:
 
 
 def generate(recording: Recording, after_guards: list[str]) -> Source:
-    """The caller supplies `graph`, `save_generators`, `failed_at`, `graph_failed`, `Unexpected`."""
+    """The caller supplies `graph` and the other names that `_graph` writes."""
     return _Writer(recording).write(after_guards)
 
 
@@ -173,7 +174,7 @@ class _Writer:
     def _graph(self, inputs: list[Symbol], outputs: list[Symbol]) -> None:
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
-        call = f"graph({', '.join(self.names[symbol] for symbol in inputs)})"
+        call = f"{_GRAPH}({', '.join(self.names[symbol] for symbol in inputs)})"
         saved, early = "()", self.recording.graph.early_effects
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
@@ -222,11 +223,13 @@ def describe(tree: Tree, depth: int = 0) -> str:
         return _literal(tree.value) or _label(tree.value)
     if not isinstance(tree, Symbol):
         return _display(tree, describe) or repr(tree)
+    if isinstance(tree, Node):
+        return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
     if depth > 40:
         return "..."
     text = tree.form.format(*(describe(arg, depth + 1) for arg in tree.args))
     text = re.sub(r"\.(?:__dict__|_modules|_parameters|_buffers)\['(\w+)'\]", r".\1", text)
-    return text
+    return text.replace("<callee>.__self__", "self")
 
 
 def _display(tree: Tree, render: Any) -> str | None:

@@ -1,0 +1,59 @@
+"""Says why a segment missed: which guard failed, and the value that it expected and found."""
+
+import re
+import types
+from typing import Any
+
+import torch
+
+from sot.runtime.native_guards import function_of
+from sot.trace.codegen import describe
+from sot.trace.symbols import Constant, Guard, Parameter, Symbol, Tree
+from sot.trace.values import SCALARS, SINGLETONS, class_qualname
+
+_COMPARISON = re.compile(r"(?:.* and )?(?P<subject>\S*\{0\}\S*) (?:==|is) \{1\}")
+_TRUTH = re.compile(r"(?P<negated>not )?\(?(?P<subject>\{0\}[.\w]*)\)?")
+_LONGEST = 200
+
+
+def explain_miss(symbol: Symbol, state: list[Any] | None) -> str:
+    if not isinstance(symbol, Guard):
+        return f"{describe(symbol)[-_LONGEST:]} is no longer there"
+    found = _COMPARISON.fullmatch(symbol.form) or _TRUTH.fullmatch(symbol.form)
+    if found is not None and state is not None:
+        subject = Symbol(symbol.stage, found["subject"], symbol.args)
+        try:
+            old = not found["negated"] if found.re is _TRUTH else _value(symbol.args[1], state)
+            new = _value(subject, state)
+        except Exception:  # The guard itself may have failed by raising.
+            pass
+        else:
+            before, now = _show(old), _show(bool(new) if found.re is _TRUTH else new)
+            now = f"another {now}" if now == before else now
+            return f"{describe(subject)[-_LONGEST:]} was {before}, and is now {now}"
+    return f"this no longer holds: {describe(symbol)[-_LONGEST:]}"
+
+
+def _value(tree: Tree, state: list[Any]) -> Any:
+    if isinstance(tree, Constant):
+        return tree.value
+    if isinstance(tree, Parameter):
+        return state[tree.path]
+    if isinstance(tree, Symbol):
+        return function_of(tree.form, len(tree.args))(*[_value(arg, state) for arg in tree.args])
+    return tuple(_value(item, state) for item in tree) if type(tree) is tuple else tree
+
+
+def _show(value: Any) -> str:
+    """Describe a value without running the user's code."""
+    kind = type(value)
+    if kind in (tuple, list, torch.Size):
+        text = ", ".join(map(_show, value[:12])) + ", ..." * (len(value) > 12)
+        return f"[{text}]" if kind is list else f"({text}{',' * (len(value) == 1)})"
+    if kind is int and value.bit_length() > 200:
+        return "a very large int"
+    if kind in SCALARS or kind in SINGLETONS or kind is torch.device:
+        return repr(value)[:80]
+    if kind is types.CodeType:
+        return f"the code of {value.co_qualname}"
+    return class_qualname(value) if issubclass(kind, type) else f"{class_qualname(kind)} object"
