@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from sot import report
 from sot.backends.replay import native
@@ -11,3 +12,10 @@ def runtime():
     if native.loader.module is None:
         pytest.skip("needs a C++ compiler")
     return native.loader.module
+
+
+@pytest.fixture
+def use_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -33,7 +33,7 @@ class Fused:
     def __init__(self, function, make_inputs, seed=0):
         self.function, self._make_inputs, self._seed = function, make_inputs, seed
         self.plan = record(function, self.inputs(0))
-        self._upgrade = upgrade.Upgrade(self.plan, native.runtime().can_multiply())
+        self._upgrade = upgrade.Upgrade(self.plan)
         self.work = self._upgrade.prepare(())
 
     def inputs(self, turn):

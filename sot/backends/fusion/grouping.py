@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from sot.backends.fusion import lowering
 from sot.backends.fusion.loops import Access, Loop, Memory
+from sot.backends.replay.host_program import Move, Product
 from sot.ir.plan import Kernel, Plan
 
 _MOST_VALUES = 48
@@ -65,34 +66,38 @@ def _nest(cuts: set[int], row: int) -> bool:
     return (not row or chain[0] == row) and all(b % a == 0 for a, b in pairwise(chain))
 
 
-def schedule(plan: Plan, memory: Memory) -> list[Kernel | Group]:
+Step = Kernel | Group | Product | Move
+
+
+def schedule(plan: Plan, memory: Memory) -> list[Step]:
     scheduler = _Scheduler(plan.written())
     for kernel in plan.kernels:
-        groups = [Group.of(loop) for loop in lowering.lower(kernel, memory) or ()]
-        if groups and all(groups):
-            for group in filter(None, groups):
-                scheduler.add_group(group)
-        else:
-            scheduler.add_kernel(kernel)
+        steps = [Group.of(p) if isinstance(p, Loop) else p for p in lowering.lower(kernel, memory)]
+        for step in steps if steps and all(steps) else [kernel]:
+            if isinstance(step, Group):
+                scheduler.add_group(step)
+            elif isinstance(step, Kernel):
+                reads, writes = step.operands(), step.writes
+                scheduler.add_call(step, [v.buffer for v in reads], {v.buffer for v in writes})
+            elif step is not None:
+                scheduler.add_call(step, step.buffers, {step.buffers[0]})
     return scheduler.finish()
 
 
 class _Scheduler:
     def __init__(self, outer: set[int]) -> None:
         self._outer = outer
-        self._steps: list[Kernel | Group] = []
+        self._steps: list[Step] = []
         # Dictionaries serve as ordered sets, so that equal plans give equal code.
         self._open: dict[Group, None] = {}
         self._urgent: dict[Group, None] = {}
         self._users: dict[int, dict[Group, None]] = {}
 
-    def add_kernel(self, kernel: Kernel) -> None:
-        """A kernel may raise, and the caller must then see every earlier write and no later one."""
-        reads = [view.buffer for view in kernel.operands()]
-        related = self._related(reads, {view.buffer for view in kernel.writes})
-        for group in self._urgent | related:
+    def add_call(self, call: Step, buffers: list[int], written: set[int]) -> None:
+        """A call may raise, and the caller must then see every earlier write and no later one."""
+        for group in self._urgent | self._related(buffers, written):
             self._close(group)
-        self._steps.append(kernel)
+        self._steps.append(call)
 
     def add_group(self, group: Group) -> None:
         related = self._related(list(group.touched), group.written)
@@ -109,7 +114,7 @@ class _Scheduler:
         for buffer in group.touched:
             self._users.setdefault(buffer, {})[group] = None
 
-    def finish(self) -> list[Kernel | Group]:
+    def finish(self) -> list[Step]:
         return [*self._steps, *self._open]
 
     def _related(self, buffers: list[int], written: set[int]) -> dict[Group, None]:

@@ -4,24 +4,21 @@ from collections.abc import Container, Sequence
 from itertools import pairwise
 from typing import Any
 
-from sot.backends.fusion import codegen, grouping, products
+from sot.backends.fusion import codegen, grouping
 from sot.backends.fusion.grouping import Group
 from sot.backends.fusion.loops import LOAD, NUMBER, Access, Memory, Store, Value
-from sot.backends.replay.host_program import Launch, Product
-from sot.ir.plan import Kernel, Plan
+from sot.backends.replay.host_program import Launch, Work, touched
+from sot.ir.plan import Plan
 
 
-def fuse(plan: Plan, memory: Memory, with_products: bool) -> list[Kernel | Launch | Product]:
+def fuse(plan: Plan, memory: Memory) -> list[Work]:
     needed = {*plan.bases, *plan.written()}
-    steps: list[Kernel | Launch | Product] = []
-    for item in reversed(grouping.schedule(plan, memory)):
-        if isinstance(item, Kernel):
-            needed.update(view.buffer for view in item.operands())
-            steps.append(with_products and products.lower(item, memory) or item)
-        elif launch := _launch(item, needed, memory):
-            needed.update(launch.buffers)
-            steps.append(launch)
-    return steps[::-1]
+    work: list[Work] = []
+    for step in reversed(grouping.schedule(plan, memory)):
+        if item := _launch(step, needed, memory) if isinstance(step, Group) else step:
+            needed.update(touched(item))
+            work.append(item)
+    return work[::-1]
 
 
 def _joined(group: Group) -> tuple[list[Value], list[Store]]:

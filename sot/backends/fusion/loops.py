@@ -96,7 +96,7 @@ class Store(NamedTuple):
 
 
 class Memory:
-    """A plan's buffers, followed by one for each constant tensor that a loop reads."""
+    """A plan's buffers, followed by those that fusion adds: constants and temporaries."""
 
     def __init__(self, plan: Plan, numbers: Sequence[Any]) -> None:
         self.buffers = list(plan.buffers)
@@ -113,6 +113,12 @@ class Memory:
             self.buffers.append(Buffer(operand.dtype, operand.device, view.end, view))
             self.constants[view.buffer], self._views[id(operand)] = operand, view
         return self._views[id(operand)]
+
+    def temporary(self, size: tuple[int, ...]) -> View:
+        stride = tuple(math.prod(size[dim + 1 :]) for dim in range(len(size)))
+        view = View(len(self.buffers), size, stride, 0)
+        self.buffers.append(Buffer(torch.float32, torch.device("cpu"), view.end, view))
+        return view
 
     def dtype(self, operand: View | torch.Tensor) -> torch.dtype:
         return self.buffers[operand.buffer].dtype if isinstance(operand, View) else operand.dtype

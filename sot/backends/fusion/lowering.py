@@ -1,4 +1,4 @@
-"""Turn a kernel into loops, if it has a rule and the loops would be both right and faster."""
+"""Turn a kernel into loops and direct calls, if it has a rule and they would be both right and faster."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from sot.backends.fusion import pointwise, rows
+from sot.backends.fusion import composites, moves, pointwise, products, rows
+from sot.backends.fusion.composites import Piece
 from sot.backends.fusion.loops import Loop, Memory, Unfusable, Value
 from sot.backends.fusion.pointwise import Arguments
 from sot.backends.replay.rules import operator_name
@@ -25,12 +26,24 @@ _FOREACH = "_foreach_"
 _FOREACH_NAMES = {"tensors1": "end", "weights": "weight"}
 
 
-def lower(kernel: Kernel, memory: Memory) -> list[Loop] | None:
+def lower(kernel: Kernel, memory: Memory) -> list[Piece]:
+    """What to run in the kernel's place. Nothing, if it stays with torch."""
     try:
-        loops = [loop for call in _calls(kernel) for loop in _loops(memory, *call)]
+        pieces = _pieces(kernel, memory)
     except Unfusable:
-        return None
-    return loops if loops and all(map(_pays, loops)) else None
+        return []
+    return pieces if all(_pays(piece) for piece in pieces if isinstance(piece, Loop)) else []
+
+
+def _pieces(kernel: Kernel, memory: Memory) -> list[Piece]:
+    name = operator_name(kernel.op)
+    if name in products.FACTORS:
+        return [products.lower(kernel, memory)]
+    if name in moves.OPERATORS:
+        return [moves.lower(kernel, memory)]
+    if name in composites.RULES:
+        return composites.RULES[name](kernel, memory)
+    return [loop for call in _calls(kernel) for loop in _loops(memory, *call)]
 
 
 def _calls(kernel: Kernel) -> Iterator[tuple[str, Arguments, list[View | None]]]:

@@ -92,7 +92,7 @@ class _Sweep:
         buffer, start = self._moved[leaf.buffer]
         return View(buffer, leaf.size, leaf.stride, start + leaf.offset)
 
-    def _frozen(self, value: Any) -> Hashable:
+    def _frozen(self, value: Any) -> tuple[Any, ...]:
         if type(value) is View:
             return value, self._versions.get(value.buffer)
         if isinstance(value, list | tuple):

@@ -196,7 +196,7 @@ def fill(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop
     return [assign(memory, target, given[source] if isinstance(source, str) else source)]
 
 
-def _part(view: View, dim: int, start: int, length: int | None, step: int = 1) -> View:
+def part(view: View, dim: int, start: int, length: int | None, step: int = 1) -> View:
     """A slice of one dimension, or with no length, the selection of one index."""
     size, stride = list(view.size), list(view.stride)
     offset = view.offset + start * stride[dim]
@@ -212,7 +212,7 @@ def join(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop
     for piece in map(memory.view, given["tensors"]):
         if 0 not in piece.size:
             length = None if name == "stack" else piece.size[dim]
-            loops.append(assign(memory, _part(target, dim, start, length), piece))
+            loops.append(assign(memory, part(target, dim, start, length), piece))
             start += length or 1
     if not loops:
         raise Unfusable
@@ -223,10 +223,10 @@ def embed(name: str, memory: Memory, given: Arguments, target: View) -> list[Loo
     """The gradient of a slice or of a selection: zeros, with the given gradient in one part."""
     dim = given["dim"]
     if name == "select_backward":
-        part = _part(target, dim, given["index"] % target.size[dim], None)
+        part = part(target, dim, given["index"] % target.size[dim], None)
     else:
         taken = range(target.size[dim])[given["start"] : given["end"] : given["step"]]
-        part = _part(target, dim, taken.start, len(taken), taken.step)
+        part = part(target, dim, taken.start, len(taken), taken.step)
     return [assign(memory, target, 0), assign(memory, part, given["grad_output"])]
 
 

@@ -2,12 +2,13 @@
 
 import torch
 
-from sot.backends.fusion.loops import Memory
+from sot.backends.fusion.loops import Memory, Unfusable
+from sot.backends.replay import native
 from sot.backends.replay.host_program import Product
 from sot.backends.replay.rules import operator_name
 from sot.ir.plan import Kernel, View
 
-_FACTORS = {
+FACTORS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "addmm": ("mat1", "mat2"),
@@ -15,31 +16,38 @@ _FACTORS = {
 }
 _FEW_ROWS = 16
 """With so few rows, reading the weights once is most of the work, and packing them cannot pay."""
-_SMALL = 1 << 18
-"""Multiply-adds below which a call's overhead matters more than its blocking."""
-_TINY = 1 << 10
-"""The same, for layouts that allow no vector instructions."""
+_DEEP = 256
+"""From this depth on, adding up a dot product's lanes costs so little that twice the rows pay."""
+# Multiply-adds below which a call's overhead matters more than its blocking.
+_SMALL_BY_ROWS, _SMALL_BY_DOTS, _SMALL_BY_ELEMENTS = 1 << 19, 1 << 15, 1 << 10
 
 
-def lower(kernel: Kernel, memory: Memory) -> Product | None:
-    factors, given = _FACTORS.get(operator_name(kernel.op)), kernel.arguments
-    if factors is None or kernel.writes or not given.keys() <= {"self", *factors}:
-        return None
-    target, (left, right) = kernel.results[0], (memory.view(given[name]) for name in factors)
-    bias = None if "self" in factors else memory.view(given["self"])
-    assert target is not None
-    views = [target, left, right, *([bias] if bias else [])]
+def lower(kernel: Kernel, memory: Memory) -> Product:
+    factors, given = FACTORS[operator_name(kernel.op)], kernel.arguments
+    if kernel.writes or not given.keys() <= {"self", *factors} or kernel.results[0] is None:
+        raise Unfusable
+    names = factors if "self" in factors else (*factors, "self")
+    return product(memory, kernel.results[0], *[memory.view(given[name]) for name in names])
+
+
+def product(memory: Memory, *views: View) -> Product:
+    """The views are the result, the two factors and, optionally, a bias."""
+    runtime = native.runtime()
+    if runtime is None or not runtime.can_multiply():
+        raise Unfusable
     if any(memory.dtype(view) != torch.float32 or 0 in view.size for view in views):
-        return None
-    batch, rows, columns = (1, *target.size)[-3:]
-    depth, strides = left.size[-1], [_strides(view) for view in views]
+        raise Unfusable
+    batch, rows, columns = (1, *views[0].size)[-3:]
+    depth, strides = views[1].size[-1], [_strides(view) for view in views]
     work = rows * columns * depth
-    if any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):
-        return None
-    by_dots = depth > 1 and strides[1][2] == strides[2][1] == 1
-    by_rows = columns == 1 or strides[2][2] == 1
-    if not (work <= _TINY or (by_dots or by_rows) and (rows <= _FEW_ROWS or work <= _SMALL)):
-        return None
+    if strides[1][2] == strides[2][1] == 1:
+        pays = rows <= _FEW_ROWS * (2 if depth >= _DEEP else 1) or work <= _SMALL_BY_DOTS
+    elif columns == 1 or strides[2][2] == 1:
+        pays = 1 < rows <= _FEW_ROWS or work <= _SMALL_BY_ROWS
+    else:
+        pays = work <= _SMALL_BY_ELEMENTS
+    if not pays or any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):
+        raise Unfusable
     return Product(
         buffers=[view.buffer for view in views],
         offsets=[view.offset * 4 for view in views],

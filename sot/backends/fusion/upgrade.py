@@ -23,10 +23,10 @@ _replays: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 class Upgrade:
     """A plan on its way to a faster program. Each replay polls it."""
 
-    def __init__(self, plan: Plan, with_products: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         node = plan.kernels[0].node
         self.place = node.meta.get("place")
-        self._plan, self._with_products = plan, with_products
+        self._plan = plan
         self._replays = _replays.setdefault(node.graph, itertools.count())
         self._fused: tuple[Plan, Sequence[Work], Memory] | None = None
         self._waiting: list[Launch] = []
@@ -49,7 +49,7 @@ class Upgrade:
         work: Sequence[Work] = plan.kernels
         # The moment of the switch depends on the compiler, and fusion changes the last bits.
         if not torch.are_deterministic_algorithms_enabled():
-            work = launches.fuse(plan, memory, self._with_products)
+            work = launches.fuse(plan, memory)
         memory.numbers = ()
         self._waiting = [item for item in work if isinstance(item, Launch)]
         library.shared.request(launch.code for launch in self._waiting)

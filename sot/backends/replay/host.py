@@ -10,7 +10,7 @@ from torch.fx import Node
 from sot.backends.fusion.upgrade import Upgrade
 from sot.backends.replay import host_program, native
 from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
-from sot.backends.replay.host_program import Launch, Program, Work
+from sot.backends.replay.host_program import Launch, Move, Program, Work
 from sot.backends.replay.python_replay import PythonReplay, footprint
 from sot.ir.plan import Kernel, Plan
 
@@ -58,7 +58,7 @@ class NativeReplay:
             self._loaded = self._load(host_program.lower(plan), plan.kernels)
         except (OverflowError, RuntimeError, TypeError) as error:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
-        self._upgrade = Upgrade(plan, runtime.can_multiply()) if plan.kernels else None
+        self._upgrade = Upgrade(plan) if plan.kernels else None
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         if self._upgrade is not None:
@@ -85,6 +85,7 @@ class NativeReplay:
 
     def _load(self, program: Program, work: Sequence[Work]) -> _Loaded:
         written = set(program.written)
+        work = [item.kernel if isinstance(item, Move) else item for item in work]
         effects = [_has_effect(item, written) for item in work]
         nodes = [item.node if isinstance(item, Kernel) else None for item in work]
         return _Loaded(self._runtime.load(program), nodes, [*effects, True].index(True))

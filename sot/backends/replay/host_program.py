@@ -71,12 +71,39 @@ class Product:
     """Three for each operand, in elements."""
 
 
-Work = Kernel | Launch | Product
+@dataclass(slots=True)
+class Move:
+    """A gather or a scatter. The operands are the target, the source and the int64 indices."""
+
+    kernel: Kernel
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    strides: list[int]
+    """As for a launch."""
+    kind: int
+    """0 gathers, 1 scatters, and 2 scatters floats by adding."""
+    itemsize: int
+    limit: int
+    step: int
+    """The bytes that each unit of an index stands for."""
+    wraps: bool
+    """Whether negative indices count from the end."""
+
+    @property
+    def original(self) -> Boxed:
+        """What raises the error, when an index is out of range."""
+        return Boxed(
+            *private_torch.qualified_name(self.kernel.op), self.kernel.arguments, [], False
+        )
+
+
+Work = Kernel | Launch | Product | Move
 
 
 @dataclass(slots=True)
 class Step:
-    call: Boxed | Launch | Product
+    call: Boxed | Launch | Product | Move
     allocated: list[int] = field(default_factory=list)
     freed: list[int] = field(default_factory=list)
 
@@ -86,7 +113,7 @@ class Program:
     plan: Plan
     buffers: list[Buffer]
     constants: dict[int, torch.Tensor]
-    """The memory of those buffers that follow the plan's own."""
+    """The memory of the buffers that stand for constants."""
     written: list[int]
     steps: list[Step] = field(default_factory=list)
     placed: dict[int, int] = field(default_factory=dict)
@@ -125,11 +152,11 @@ def lower(
     """Lower the plan's kernels, or the work that fusion has made of them."""
     program = Program(plan, buffers or plan.buffers, constants or {}, sorted(plan.written()))
     work = plan.kernels if work is None else work
-    touched = list(map(_touched, work))
-    last = {buffer: index for index, used in enumerate(touched) for buffer in used}
+    uses = list(map(touched, work))
+    last = {buffer: index for index, used in enumerate(uses) for buffer in used}
     present = {*program.constants, *(view.buffer for view in plan.inputs if view)}
     kept, arena = present | plan.bases.keys(), _Arena()
-    for index, (item, used) in enumerate(zip(work, touched, strict=True)):
+    for index, (item, used) in enumerate(zip(work, uses, strict=True)):
         dead = [buffer for buffer in used if last[buffer] == index and buffer not in kept]
         step, fresh = _step(item, plan, dead), [buffer for buffer in used if buffer not in present]
         present.update(fresh)
@@ -148,7 +175,7 @@ def lower(
     return program
 
 
-def _touched(item: Work) -> dict[int, None]:
+def touched(item: Work) -> dict[int, None]:
     if not isinstance(item, Kernel):
         return dict.fromkeys(item.buffers)
     return {view.buffer: None for view in (*item.operands(), *item.results) if view}

@@ -1,8 +1,9 @@
-// A step that bypasses the dispatcher: a generated loop or a small product, on raw memory.
-// It mirrors `Launch` and `Product` of `host_program.py`.
+// A step that bypasses the dispatcher: a generated loop, a small product or a move, on raw memory.
+// It mirrors `Launch`, `Product` and `Move` of `host_program.py`.
 
 #pragma once
 
+#include "moves.h"
 #include "objects.h"
 #include "products.h"
 
@@ -14,7 +15,8 @@ struct Direct {
   enum Divisible { kNo, kByRows, kByElements };
   static constexpr int64_t kGrain = 16384;
 
-  Loop loop = nullptr;  // null for a product
+  Loop loop = nullptr;
+  std::optional<Move> move;  // with neither of the two, it is a product
   std::vector<int64_t> buffers, offsets, sizes, strides;
   std::vector<double> numbers;
   int64_t divisible = kNo, rows = 1;
@@ -22,6 +24,7 @@ struct Direct {
   explicit Direct(PyObject* o)
       : buffers(integers(field(o, "buffers"))), offsets(integers(field(o, "offsets"))),
         sizes(integers(field(o, "sizes"))), strides(integers(field(o, "strides"))) {
+    if (PyObject_HasAttrString(o, "limit")) move.emplace(o);
     if (!PyObject_HasAttrString(o, "address")) return;
     loop = reinterpret_cast<Loop>(integer(field(o, "address")));
     TORCH_CHECK_VALUE(loop, "a loop has not been compiled");
@@ -29,10 +32,13 @@ struct Direct {
     for (size_t d = 1; d < sizes.size(); d++) rows *= sizes[d];
   }
 
-  void run(char* const* data) const {
-    if (!loop) return multiply(data, buffers.size() == 4, sizes.data(), strides.data());
+  // Only a move can fail.
+  bool run(char* const* data) const {
+    if (move) return move->run(data, sizes, strides.data());
     const int64_t columns = sizes[0];
-    if (sizes.size() == 2 && rows * columns < 2 * kGrain) {
+    if (!loop) {
+      multiply(data, buffers.size() == 4, sizes.data(), strides.data());
+    } else if (sizes.size() == 2 && rows * columns < 2 * kGrain) {
       loop(data, strides.data(), numbers.data(), rows, columns);
     } else if (rows == 1 && divisible == kByElements) {
       in_parallel(columns, kGrain, [&](int64_t a, int64_t b) { block(data, 0, 1, a, b); });
@@ -40,6 +46,7 @@ struct Direct {
       const int64_t grain = divisible == kNo ? rows : (kGrain + columns - 1) / columns;
       in_parallel(rows, grain, [&](int64_t a, int64_t b) { block(data, a, b, 0, columns); });
     }
+    return true;
   }
 
  private:

@@ -131,6 +131,20 @@ DY2ST_VECTORS void by_rows(const Product& p, int64_t column, int64_t end) {
   if (column < end) row_columns<1, true>(p, column, end - column);
 }
 
+// A tile that runs down a large matrix jumps a page at each step, and no prefetcher follows that.
+// Bands of a few rows are read from end to end instead, each adding to the result so far.
+void by_bands(const Product& p, int64_t begin, int64_t end) {
+  const int64_t height = p.rows == 1 ? 8 : 16;
+  for (int64_t k = 0; k < p.depth; k += height) {
+    Product band = p;
+    band.left.data = p.left.at(0, k);
+    band.right.data = p.right.at(k, 0);
+    band.depth = std::min(height, p.depth - k);
+    if (k) band.bias = p.out;
+    by_rows(band, begin, end);
+  }
+}
+
 void by_elements(const Product& p, int64_t begin, int64_t end) {
   for (int64_t row = 0; row < p.rows; row++) {
     for (int64_t column = begin; column < end; column++) {
@@ -143,11 +157,12 @@ void by_elements(const Product& p, int64_t begin, int64_t end) {
 
 // `sizes` are the batch, rows, columns and depth. Each matrix has three strides, in elements.
 void multiply(char* const* data, bool biased, const int64_t* sizes, const int64_t* strides) {
-  constexpr int64_t kPanel = 64, kGrain = 1 << 17;
+  constexpr int64_t kPanel = 64, kGrain = 1 << 17, kCached = 1 << 16;
   const int64_t rows = sizes[1], columns = sizes[2], depth = sizes[3];
   const int64_t panels = (columns + kPanel - 1) / kPanel;
-  const bool dots = strides[5] == 1 && strides[7] == 1, dense = strides[8] <= 1;
-  const auto method = dots ? by_dots : dense && (strides[8] || columns == 1) ? by_rows : by_elements;
+  auto method = by_elements;
+  if (strides[5] == 1 && strides[7] == 1) method = by_dots;
+  else if (strides[8] == 1 || columns == 1) method = columns * depth > kCached ? by_bands : by_rows;
   const int64_t grain = kGrain / (rows * depth * std::min(columns, kPanel)) + 1;
   in_parallel(sizes[0] * panels, grain, [&](int64_t begin, int64_t end) {
     for (int64_t batch = begin / panels; batch * panels < end; batch++) {

@@ -93,6 +93,7 @@ class Program {
     Ref call = field(step, "call");
     if (PyObject_HasAttrString(call, "overload")) read_boxed(call, result, known);
     else read_direct(call, result);
+    if (result.direct && result.direct->move) read_boxed(field(call, "original"), result, known);
     owned_.insert(owned_.end(), result.allocated.begin(), result.allocated.end());
     steps_.push_back(std::move(result));
   }
@@ -256,16 +257,18 @@ class Program {
 
   void call(const Step& step) {
     for (int64_t index : step.allocated) buffers_[index].own(allocate(buffers_[index].window.nbytes()));
-    if (step.direct) call_direct(*step.direct);
-    else call_boxed(step);
+    if (!step.direct || !call_direct(*step.direct)) {
+      call_boxed(step);  // after a failed move, this raises torch's own error
+      TORCH_CHECK_INDEX(!step.direct, "index out of range in ", step.op->schema().name());
+    }
     for (int64_t index : step.freed) buffers_[index].owner = {};
   }
 
-  void call_direct(const Direct& direct) {
+  bool call_direct(const Direct& direct) {
     for (size_t k = 0; k < direct.buffers.size(); k++) {
       pointers_[k] = buffers_[direct.buffers[k]].data + direct.offsets[k];
     }
-    direct.run(pointers_.data());
+    return direct.run(pointers_.data());
   }
 
   void call_boxed(const Step& step) {
