@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from sot.backends import compilers
 from sot.backends.compilers import NamedCompiler
+from sot.backends.fusion import library
 from sot.backends.replay import choice, native
 from sot.ir.source import blame
 from sot.ir.subgraph import Subgraph, to_function
@@ -38,6 +40,8 @@ def resolve(spec: str | Backend) -> Backend:
 
 
 def settle() -> None:
-    """Wait for the native runtime, if a graph has asked for it."""
+    """Wait for the native runtime, if a graph has asked for it, and for kernels being compiled."""
     if native.loader.wanted:
         native.loader.settle()
+    library.shared.settle()
+    compilers.settle()

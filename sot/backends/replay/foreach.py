@@ -40,6 +40,6 @@ def expand(kernel: Kernel) -> tuple[list[Kernel], str] | None:
             renamed.get(key, key): value[index] if isinstance(value, list | tuple) else value
             for key, value in kernel.arguments.items()
         }
-        results, writes = ([None], [first]) if kernel.writes else ([kernel.results[index]], [])
-        kernels.append(Kernel(op, arguments, results, writes, kernel.node))
+        result, writes = (None, [first]) if kernel.writes else (kernel.results[index], [])
+        kernels.append(Kernel(op, arguments, [result], writes, kernel.node))
     return kernels, number

@@ -13,8 +13,16 @@ Edge = tuple[Any, int]
 """An autograd node, and which of its results is meant."""
 
 
+def maker_of(tensor: torch.Tensor) -> Any:
+    """`grad_fn`, which raises for a view that was made without grad mode and then written."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def edges_of(tensors: Sequence[torch.Tensor]) -> set[Edge]:
-    return {(maker, t.output_nr) for t in tensors if (maker := t.grad_fn) is not None}
+    return {(maker, t.output_nr) for t in tensors if (maker := maker_of(t)) is not None}
 
 
 def is_differentiation(node: Node) -> bool:
@@ -28,7 +36,7 @@ class History:
         self.leaf_makers: dict[int, Node] = {}
         """By a tensor's id: the node after which it needed a gradient, without a history."""
         self._inputs = inputs
-        self._before = [tensor.grad_fn for tensor in inputs]
+        self._before = list(map(maker_of, inputs))
         self._used: dict[Node, set[Edge]] = {}
         self._made: dict[Node, set[Edge]] = {}
         self._held: dict[Node, set[Edge]] = {}
@@ -48,7 +56,7 @@ class History:
             return False
         self._held[node] = edges_of(tracked)
         for tensor in tracked:
-            if tensor.grad_fn is None and id(tensor) not in self._leaves:
+            if maker_of(tensor) is None and id(tensor) not in self._leaves:
                 self.leaf_makers[id(tensor)] = node
         if made := self._held[node] - self._used[node]:
             self._made[node], self.is_active = made, True
@@ -56,9 +64,9 @@ class History:
 
     def objection_to_write(self, node: Node, positions: Collection[int]) -> Refusal | None:
         """Judge a node that wrote these inputs. Only eager autograd can rebase their history."""
-        changed = [at for at in positions if self._inputs[at].grad_fn is not self._before[at]]
+        changed = [at for at in positions if maker_of(self._inputs[at]) is not self._before[at]]
         for at in changed:
-            self._before[at] = self._inputs[at].grad_fn
+            self._before[at] = maker_of(self._inputs[at])
         reason = f"{call_name(node)} writes to an input in a way that gradients depend on"
         return Refusal("gradient", reason) if changed else None
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from sot.backends.replay import budget, keys, native, partition
+from sot.backends.replay import advice, budget, keys, native, partition
 from sot.backends.replay.budget import Entry, Table, clock
 from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for, report
 from sot.backends.replay.harness import harness
@@ -219,7 +219,7 @@ class Region:
         cuts: Collection[Node] = (),
     ) -> None:
         for node, refusal in recorder.refusals.items():
-            report(refusal, node.meta.get("place"))
+            report(advice.extend(refusal, node), node.meta.get("place"))
 
         def is_worthwhile(nodes: Sequence[Node]) -> bool:
             return self._backend.is_worthwhile([node for node in nodes if node in recorder.busy])

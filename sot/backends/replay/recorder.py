@@ -12,7 +12,7 @@ from torch.fx import Node
 from sot import private_torch
 from sot.backends.replay import foreach, rules
 from sot.backends.replay.driver import Driver, Refusal, Refused
-from sot.backends.replay.history import Edge, History, edges_of
+from sot.backends.replay.history import Edge, History, edges_of, maker_of
 from sot.backends.replay.tape import Tape
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import Kernel, Output, Slot, leaves, map_leaves, tensors_in
@@ -198,7 +198,7 @@ class Recorder:
         if len(kernels) != 1 or (expanded := foreach.expand(kernels[0])) is None:
             return False
         parts, name = expanded
-        last = [*node.args, *node.kwargs.values()][-1]
+        last: Any = [*node.args, *node.kwargs.values()][-1]
         numbers = list(last) if isinstance(last, list | tuple) else [last] * len(parts)
         varying = {arg for arg in node.all_input_nodes if arg in self._origins}
         plain = all(type(self._values[number]) in (int, float) for number in varying)
@@ -248,7 +248,7 @@ class Recorder:
             output = self.plan.outputs[index]
             if not tensor.requires_grad or (output.input is not None and not output.is_view):
                 continue
-            if tensor.grad_fn is None:
+            if maker_of(tensor) is None:
                 maker = self.history.leaf_makers.get(id(tensor), node)
                 self.refusals[maker] = Refusal("gradient", "an output is a new leaf of autograd")
             elif output.input is None and sharers[output.view.buffer] == 1:

@@ -223,7 +223,7 @@ def _stand_ins(tensors: list[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
         if tensor.requires_grad:
             leaf.requires_grad_()
             # Autocast caches the casts of leaves alone.
-            if not tensor.is_leaf or private_torch.base_of(tensor) is not tensor:
+            if private_torch.base_of(tensor) is not tensor or not tensor.is_leaf:
                 with torch.enable_grad():
                     given = torch.ops.aten.alias(leaf)
         found[id(tensor)] = leaf, given

@@ -1,0 +1,49 @@
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import sot
+from sot import flags
+from sot.backends.replay import native
+from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.layer import ReplayBackend
+
+sys.path.append(str(Path(__file__).parents[1] / "backends"))
+from cpu_double import CpuDouble
+
+
+@pytest.fixture(autouse=True)
+def every_graph_unfused(monkeypatch):
+    monkeypatch.setenv("SOT_FUSION", "0")
+    native.loader.settle()  # A runtime that arrives mid-test would cost a capture.
+    sot.OpcodeExecutorCache().clear()
+    with flags.min_graph_size_guard(0), flags.ir_mode_guard("TORCH"):
+        yield
+
+
+@pytest.fixture
+def host():
+    return SimpleNamespace(backend="hostgraph", device="cpu")
+
+
+@pytest.fixture
+def double():
+    gpu = CpuDouble()
+    backend = ReplayBackend(lambda _: GraphDriver(gpu), forced=True)
+    return SimpleNamespace(backend=backend, device="cpu", gpu=gpu)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield SimpleNamespace(backend="cudagraph", device="cuda")
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["host", "double", pytest.param("cuda", marks=pytest.mark.gpu)])
+def rig(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,145 @@
+"""Plant each classic fault of CUDA graphs in the layer, and see a scenario catch it."""
+
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
+
+import pytest
+import torch
+from training_scenarios import SCENARIOS, check
+
+from sot import private_torch
+from sot.backends.replay import graph_rules, graphs, pairs, recorder, rules
+from sot.backends.replay.graphs import GraphReplay
+from sot.ir.subgraph import to_function
+
+BUGS = {}
+
+
+def bug(caught_by, symptom):
+    return lambda plant: BUGS.setdefault(plant.__name__, (plant, caught_by, symptom))
+
+
+def around(patch, owner, name, replacement):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: replacement(original, *args))
+
+
+WRONG, NAN, REFUSED = "not (equal|close)", "nan", "capture-failed"
+
+
+@bug("accumulation", WRONG)
+def no_output_clone(patch, gpu):
+    clone = graphs._clone
+    patch.setattr(graphs, "_clone", lambda t: t if torch.is_grad_enabled() else clone(t))
+
+
+@bug("kept_gradients", WRONG)
+def no_gradient_clone(patch, gpu):
+    clone = graphs._clone
+    patch.setattr(graphs, "_clone", lambda t: clone(t) if torch.is_grad_enabled() else t)
+
+
+@bug("several_forwards", WRONG)
+def no_lease(patch, gpu):
+    def first(self, tensors):
+        return self._captures.get(self._addresses(tensors), [None])[0]
+
+    patch.setattr(GraphReplay, "_free_capture", first)
+
+
+@bug("replay_changes_a_saved_tensor", WRONG)
+def no_copy_back(patch, gpu):
+    def replay(original, self, *args):
+        self._written = set()
+        return original(self, *args)
+
+    around(patch, GraphReplay, "_replay", replay)
+
+
+@bug("replay_changes_a_saved_tensor", WRONG)
+def an_extra_warm_up_run(patch, gpu):
+    def run(original, self):
+        to_function(self._subgraph)(*self._values.values())
+        return original(self)
+
+    around(patch, recorder.Recorder, "run", run)
+
+
+@bug("replaced_weights", WRONG)
+def a_stale_parameter_address(patch, gpu):
+    patch.setattr(GraphReplay, "_addresses", lambda self, tensors: ())
+
+
+@bug("accumulation", REFUSED)
+def a_caught_item_in_capture(patch, gpu):
+    def capture(original, function, *args):
+        def reading():
+            with suppress(RuntimeError):
+                torch.ones(()).item()
+            return function()
+
+        return original(reading, *args)
+
+    around(patch, gpu, "capture", capture)
+
+
+@bug("host_reads", REFUSED)
+def masks_and_unique_in_capture(patch, gpu):
+    patch.setattr(rules, "kernel_objection", lambda *_: None)
+    patch.setattr(graph_rules, "objection", lambda *_: None)
+
+
+@bug("own_generator", REFUSED)
+def an_unregistered_generator(patch, gpu):
+    patch.setattr(graphs, "_generators", lambda plan: [])
+
+
+@bug("accumulation", NAN)
+def no_replay_after_capture(patch, gpu):
+    def capture(original, *args):
+        graph, result = original(*args)
+        calls = iter([lambda: None])
+        return SimpleNamespace(replay=lambda: next(calls, graph.replay)()), result
+
+    around(patch, gpu, "capture", capture)
+
+
+@bug("retain_graph", NAN)
+def backward_recycles_activations(patch, gpu):
+    def differentiate(original, self, *args):
+        kept = zip(self.kept, self.pair.template.kept, strict=False)
+        original(self, *args)
+        for tensor, output in kept:
+            if output.view.buffer in self.pair.template.plan.lent:
+                tensor.fill_(torch.nan)
+
+    around(patch, pairs._Call, "_differentiate", differentiate)
+
+
+@bug("two_models_in_any_order", NAN)
+def pairs_share_a_pool(patch, gpu):
+    around(patch, gpu, "capture", lambda original, *args: original(*args[:2], False))
+
+
+@bug("autocast_with_a_scaler", WRONG)
+def a_cached_autocast_weight(patch, gpu):
+    patch.setattr(recorder, "recording_modes", lambda inputs: nullcontext())
+
+
+@bug("inference_then_training", "restart")
+def a_buffer_made_in_inference_mode(patch, gpu):
+    patch.setattr(graphs, "_allocate", torch.inference_mode()(graphs._allocate))
+    patch.setattr(private_torch, "kernels_only", torch.no_grad)  # it skips torch's check
+
+
+@bug("replay_changes_a_saved_tensor", "inplace")
+def no_version_bump(patch, gpu):
+    patch.setattr(torch.autograd.graph, "increment_version", lambda tensors: None)
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_scenario_catches(double, monkeypatch, name):
+    plant, caught_by, symptom = BUGS[name]
+    plant(monkeypatch, double.gpu)
+    with pytest.raises((AssertionError, RuntimeError), match=symptom):
+        check(SCENARIOS[caught_by], double)
