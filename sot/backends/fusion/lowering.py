@@ -1,4 +1,4 @@
-"""Turn a kernel into loops and direct calls, if it has a rule and they would be both right and faster."""
+"""Turn a kernel into loops and direct calls, if a rule has some that are right and faster."""
 
 import re
 from collections.abc import Iterator

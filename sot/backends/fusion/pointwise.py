@@ -223,11 +223,11 @@ def embed(name: str, memory: Memory, given: Arguments, target: View) -> list[Loo
     """The gradient of a slice or of a selection: zeros, with the given gradient in one part."""
     dim = given["dim"]
     if name == "select_backward":
-        part = part(target, dim, given["index"] % target.size[dim], None)
+        filled = part(target, dim, given["index"] % target.size[dim], None)
     else:
         taken = range(target.size[dim])[given["start"] : given["end"] : given["step"]]
-        part = part(target, dim, taken.start, len(taken), taken.step)
-    return [assign(memory, target, 0), assign(memory, part, given["grad_output"])]
+        filled = part(target, dim, taken.start, len(taken), taken.step)
+    return [assign(memory, target, 0), assign(memory, filled, given["grad_output"])]
 
 
 RULES: dict[str, Callable[[str, Memory, Arguments, View], list[Loop]]] = {

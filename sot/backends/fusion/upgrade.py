@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.fx import Graph
 
+from sot import flags
 from sot.backends.fusion import launches, library, passes
 from sot.backends.fusion.loops import Memory
 from sot.backends.replay import host_program
@@ -48,7 +49,7 @@ class Upgrade:
         memory = Memory(plan, numbers)
         work: Sequence[Work] = plan.kernels
         # The moment of the switch depends on the compiler, and fusion changes the last bits.
-        if not torch.are_deterministic_algorithms_enabled():
+        if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
             work = launches.fuse(plan, memory)
         memory.numbers = ()
         self._waiting = [item for item in work if isinstance(item, Launch)]
