@@ -87,8 +87,10 @@ def stats() -> Stats:
     return replace(counters, records=list(counters.records))
 
 
-def reset() -> None:
-    blank = Stats()
+def reset(earlier: Stats | None = None) -> None:
+    """Go back to zero, or to an earlier snapshot."""
+    blank = earlier or Stats()
     for counter in fields(Stats):
         setattr(counters, counter.name, getattr(blank, counter.name))
     _noted.clear()
+    _noted.update(counters.records)

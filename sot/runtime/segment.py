@@ -46,6 +46,7 @@ class Segment:
         self.place = translation.place
         self.size = self.recording.graph.size
         self.is_large = self.size >= max(settings.min_graph_size, 1)
+        self.serial = next(_numbers)
         self.number = counters.graphs + 1
         """What reports and flags call its graph, if that is large."""
         self.exit = translation.outcome[0]

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+import torch
+
 from sot.trace.graph import Graph, graph_inputs
 from sot.trace.symbols import (
     GRAPH,
@@ -220,16 +222,24 @@ def describe(tree: Tree, depth: int = 0) -> str:
     if isinstance(tree, Parameter):
         return tree.name
     if isinstance(tree, Constant):
+        if type(tree.value) in (tuple, torch.Size):
+            return describe(tuple(map(Constant, tree.value[:12])))
         return _literal(tree.value) or _label(tree.value)
     if not isinstance(tree, Symbol):
         return _display(tree, describe) or repr(tree)
     if isinstance(tree, Node):
         return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
+    if tree.form == "{0}[{1}]" and _is_module_namespace(tree.args[0]):
+        return str(tree.args[1])
     if depth > 40:
         return "..."
     text = tree.form.format(*(describe(arg, depth + 1) for arg in tree.args))
     text = re.sub(r"\.(?:__dict__|_modules|_parameters|_buffers)\['(\w+)'\]", r".\1", text)
     return text.replace("<callee>.__self__", "self")
+
+
+def _is_module_namespace(tree: Tree) -> bool:
+    return isinstance(tree, Constant) and type(tree.value) is dict and "__builtins__" in tree.value
 
 
 def _display(tree: Tree, render: Any) -> str | None:

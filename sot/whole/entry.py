@@ -1,10 +1,10 @@
 """Where a call that must be one graph enters the runtime."""
 
 import contextvars
+import dataclasses
 import sys
 import threading
 import weakref
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -22,8 +22,8 @@ from sot.runtime import cache
 from sot.runtime.cache import Root
 from sot.runtime.entry import Entry
 from sot.runtime.segment import CHECK_FAILED, Segment
-from sot.trace.codegen import Source, generate
-from sot.trace.graph import build_graph
+from sot.trace.codegen import Recording, Source
+from sot.trace.graph import Graph, build_graph
 from sot.trace.history import History
 from sot.whole.errors import OperatorFailed, Refusal, WholeGraphError
 from sot.whole.executor import Convert, Hints, WholeExecutor
@@ -42,6 +42,7 @@ class WholeSegment(Segment):
     def __init__(self, translation: Translation, root: Root, executor: WholeExecutor) -> None:
         super().__init__(translation, root.settings, root.backend)
         self.is_large = self.size > 0
+        self.error = executor.error
         self.changed = executor.changed + ["the printed output"] * executor.prints
         """The Python state that a call changes."""
 
@@ -68,10 +69,23 @@ class WholeSegment(Segment):
 
     def serves(self, state: list[Any]) -> bool:
         """Whether the guards hold. Nothing runs."""
-        source = generate(self.recording, ["return True"])
-        scope = {**source.constants, "deque": deque, "OrderedDict": OrderedDict}
-        exec(source.text, scope)
-        return scope["segment"](*state) is True
+        guards = Recording(self.recording.arity, self.recording.checks, Graph(), [], (None, None))
+        return type(Variant(self, guards, print).run(*state)) is not int
+
+
+class Variant(Segment):
+    """Runs part of a segment's recording, with `graph(module, inputs)` in place of a backend."""
+
+    def __init__(self, segment: Segment, recording: Recording, graph: Function) -> None:
+        vars(self).update(vars(segment))
+        self.recording, self.run, self._graph = recording, self._first_run, graph
+
+    def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
+        module = build_graph(source.nodes, source.inputs, source.outputs, True)
+        return lambda *inputs: self._graph(module, list(inputs))
+
+    def _graph_failed(self, error: BaseException, generators: Any) -> int:
+        raise error
 
 
 class WholeEntry(Entry):
@@ -110,13 +124,15 @@ class WholeEntry(Entry):
                 break
         else:
             if segment is not None:
-                note("retrace", "guard", segment.why_missed(outcome), point.shape.place)
+                note("retrace", "guard", segment.why_missed(outcome, state), point.shape.place)
             try:
                 segment = self._add(root, state)
                 outcome = segment.run(*state)
             except OperatorFailed:
                 segment = None
         self.latest = segment or self.latest
+        if segment is not None:
+            segment.runs += 1
         if type(outcome) is int:
             # Nothing has happened yet. Mostly this raises, and so gives the very error of eager.
             result = function(*args, **kwargs)
@@ -153,6 +169,13 @@ class WholeEntry(Entry):
             return next((s for s in segments if s.serves(state)), None) or self._add(root, state)
         except OperatorFailed as failure:
             raise WholeGraphError(f"With these arguments the call fails with {failure}") from None
+
+    def trace_apart(self, function: Function, args: tuple[Any, ...]) -> WholeSegment:
+        """Trace a call as if there had been no other, and keep it out of the cache."""
+        flags = dataclasses.replace(settings(), allow_dynamic_shape=True)
+        root = self._root(flags, *code_and_owner(function), len(args), ())
+        with _rehearsing:
+            return self._trace(root, [function, *args])
 
     def _add(self, root: Root, state: list[Any]) -> WholeSegment:
         point = root.start

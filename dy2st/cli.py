@@ -1,0 +1,131 @@
+"""The `dy2st` command."""
+
+import argparse
+import json
+import os
+import platform
+import runpy
+import shlex
+import shutil
+import sys
+import traceback
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from dy2st.reports import page
+from dy2st.reports.report import gather
+from sot import disk_cache, flags
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dy2st", description="See what dy2st does and uses.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    explain = commands.add_parser(
+        "explain", help="run a script and report on its wrapped callables"
+    )
+    explain.add_argument("--json", metavar="FILE", help="write the report as JSON; - is stdout")
+    explain.add_argument("--html", metavar="FILE", help="write the report as one page")
+    explain.add_argument("script", help="a Python file")
+    explain.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    explain.set_defaults(run=_explain)
+    env = commands.add_parser("env", help="print versions, devices, compiler, cache and flags")
+    env.set_defaults(run=_env)
+    cache = commands.add_parser("cache", help="manage the disk cache")
+    cache.add_argument("action", choices=["clear"])
+    cache.set_defaults(run=_clear)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)  # type: ignore[no-any-return]
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"dy2st: error: {error}\n")
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    script = Path(arguments.script)
+    if not script.is_file():
+        raise ValueError(f"there is no script at {script}")
+    # The script may take long, and may change the working folder.
+    outputs = {
+        form: Path(name).absolute()
+        for form in ("json", "html")
+        if (name := getattr(arguments, form)) not in (None, "-")
+    }
+    for path in outputs.values():
+        if not path.parent.is_dir() or path.is_dir() or path.resolve() == script.resolve():
+            raise ValueError(f"cannot write a report to {path}")
+    flags.settings()
+    status = _run_script(script, arguments.args)
+    report = gather()
+    texts = {
+        "json": json.dumps(report.as_dict(), indent=2),
+        "html": page.render(report, script.name),
+    }
+    for form, path in outputs.items():
+        path.write_text(texts[form], encoding="utf-8", errors="backslashreplace")
+    piped = [texts[form] for form in texts if getattr(arguments, form) == "-"]
+    nothing = "The script called nothing that is wrapped by to_static."
+    print(*piped or [report if report.segments or report.findings else nothing], sep="\n")
+    return status
+
+
+def _run_script(script: Path, args: list[str]) -> int:
+    """Run a file as `python` would, and return its exit status."""
+    sys.argv = [str(script), *args]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        entry = error.__traceback__
+        while entry is not None and entry.tb_frame.f_code.co_filename != str(script.absolute()):
+            entry = entry.tb_next
+        traceback.print_exception(type(error), error, entry)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def _env(arguments: argparse.Namespace) -> int:
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    rows = {
+        "dy2st": _version("dy2st"),
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "torch": f"{torch.__version__}, CUDA {torch.version.cuda or 'absent'}",
+        "bytecode": _version("bytecode"),
+        "Devices": ", ".join([f"CPU with {torch.get_num_threads()} threads", *gpus]),
+        "Compiler": shutil.which(compiler) or f"{compiler} was not found",
+        "Cache": f"{flags.SOT_CACHE_DIR.get()}, {disk_cache.size() / (1 << 20):.1f} MiB",
+    }
+    for flag in vars(flags).values():
+        if isinstance(flag, flags.Flag):
+            rows[flag.name] = _flag_text(flag)
+    width = max(map(len, rows))
+    print(*[f"{name:{width}}  {text}" for name, text in rows.items()], sep="\n")
+    return 0
+
+
+def _version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "not installed as a package"
+
+
+def _flag_text(flag: flags.Flag[object]) -> str:
+    try:
+        value = flag.get()
+    except ValueError as error:
+        return f"invalid: {error}"
+    default = "unset" if value in (None, ()) else getattr(value, "_name_", value)
+    return os.environ.get(flag.name, "").strip() or f"{default} (default)"
+
+
+def _clear(arguments: argparse.Namespace) -> int:
+    print(f"Deleted {disk_cache.clear()} files from {flags.SOT_CACHE_DIR.get()}.")
+    return 0
