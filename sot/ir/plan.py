@@ -5,6 +5,7 @@ layout. Every driver replays a plan, so a pass over plans serves them all.
 """
 
 from dataclasses import dataclass, field
+from operator import mul
 from typing import Any
 
 import torch
@@ -27,9 +28,7 @@ class View:
         """One past the last element."""
         if 0 in self.size:
             return self.offset
-        return (
-            self.offset + 1 + sum((n - 1) * s for n, s in zip(self.size, self.stride, strict=True))
-        )
+        return self.offset + 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +136,8 @@ def leaves(value: Any) -> list[Any]:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    if type(value) is torch.Tensor:
+        return [value]
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

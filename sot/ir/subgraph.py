@@ -107,8 +107,9 @@ def substitute(value: Any, values: Mapping[Node, Any]) -> Any:
 
 
 def arguments_of(node: Node, values: Mapping[Node, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    args = [values[arg] if type(arg) is Node else substitute(arg, values) for arg in node.args]
     kwargs = {name: substitute(arg, values) for name, arg in node.kwargs.items()}
-    return substitute(node.args, values), kwargs
+    return tuple(args), kwargs
 
 
 def call_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -88,10 +88,10 @@ def whole_step(make_optimizer, wrap, clips=False, detaches=True):
     schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     @wrap
-    def train_step(x):
+    def train_step(x, weight):
         optimizer.zero_grad()
         output = model(x)
-        loss = output.square().mean()
+        loss = weight * output.square().mean()
         loss.backward()
         if clips:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -99,7 +99,7 @@ def whole_step(make_optimizer, wrap, clips=False, detaches=True):
         return (loss.detach(), output.detach()) if detaches else (loss, output)
 
     def step():
-        results = train_step(batch())
+        results = train_step(batch(), 1 / (schedule.last_epoch + 3))
         schedule.step()
         return results, grads(model), [p.clone() for p in model.parameters()]
 

@@ -383,10 +383,17 @@ def modes_switch_inside(wrap):
     return train(model, wrap(forward))
 
 
+@scenario()
+def changing_factors(wrap):
+    run, x = wrap(lambda x, f, n: f * ((x.sin() + f).exp() / f).cos().sum() / n), leaf()
+    losses = [run(x, turn + 0.3, turn + 3) for turn in range(TURNS + 4)]
+    return losses, [grad(loss, x) for loss in losses]
+
+
 @scenario("changing-float")
-def changing_factor(wrap):
-    run, x = wrap(lambda x, f: ((x.sin() + f).exp() * f).cos()), leaf()
-    return [grad(run(x, turn + 0.5).sum(), x) for turn in range(TURNS + 3)]
+def changing_exponent(wrap):
+    run, x = wrap(lambda x, f: (x.sin().exp() ** f).cos().sum()), leaf()
+    return [grad(run(x, turn + 0.3), x) for turn in range(TURNS + 3)]
 
 
 @scenario(replays=3, exact=False)
@@ -461,7 +468,7 @@ def own_generator(wrap):
     return [grad(run(x).sum(), x) for _ in range(TURNS)]
 
 
-@scenario("dynamic-shape", "outside-tensor", "changing-float")
+@scenario("dynamic-shape", "outside-tensor")
 def host_reads(wrap):
     @wrap
     def run(x):

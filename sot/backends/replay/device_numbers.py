@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sot.backends.replay.rules import operator_name
+from sot.backends.replay.rules import WIDE_FLOATS, operator_name
 from sot.ir.plan import Buffer, Kernel, Plan, Slot, View
 
 _aten = torch.ops.aten
@@ -21,8 +21,6 @@ _CHANGING: dict[str, dict[str, tuple[str, ...]]] = {
     "addcmul.default": {"value": ("tensor1", "tensor2")},
     "addcdiv.default": {"value": ("tensor1", "tensor2")},
 }
-# Other dtypes would round the number sooner than eager does, or promote differently.
-_DTYPES = (torch.float32, torch.float64)
 
 
 def can_vary(kernel: Kernel, argument: str, plan: Plan) -> bool:
@@ -32,7 +30,7 @@ def can_vary(kernel: Kernel, argument: str, plan: Plan) -> bool:
     views = [kernel.arguments.get(name) for name in ("self", *others)]
     tensors = [view for view in views if isinstance(view, View)]
     dtypes = {plan.buffers[view.buffer].dtype for view in tensors}
-    if len(tensors) < len(views) or len(dtypes) > 1 or not dtypes.issubset(_DTYPES):
+    if len(tensors) < len(views) or len(dtypes) > 1 or not dtypes.issubset(WIDE_FLOATS):
         return False
     # A temporary stands for two of three operands, and must not steer the result's strides.
     return len(others) < 2 or bool(kernel.writes) or len({(v.size, v.stride) for v in tensors}) == 1
@@ -48,7 +46,7 @@ class DeviceNumbers:
             self.plan.kernels += self._rewritten(kernel)
         self._vectors: list[tuple[torch.Tensor, list[int]]] = []
         found: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        for dtype in _DTYPES:
+        for dtype in WIDE_FLOATS:
             if slots := [slot for slot, kind in self._places if kind is dtype]:
                 # A tensor made in inference mode could not be written outside it.
                 with torch.inference_mode(False):

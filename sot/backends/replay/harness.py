@@ -20,27 +20,28 @@ Run = Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None]
 
 def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: bool) -> Run | None:
     """Return a function of a replay and the inputs, or None if the replay needs no help."""
+    slots, arithmetic = recorder.slots.kinds, recorder.slots.arithmetic
     returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
     passed = [output for output in recorder.template if isinstance(output, Node)]
     flat = all(type(output) is Returned for output in recorder.template)
-    work = recorder.slots or recorder.arithmetic or recorder.switches or recorder.history.is_active
+    work = slots or arithmetic or recorder.switches or recorder.history.is_active
     if flat and recorder.template == returned and not work:
         return None
     writer = FunctionWriter("harness", ["replay", "inputs"])
     if recorder.history.is_active:
         check = partial(_needs_eager_autograd, None if forced else pair, subgraph.place)
         writer.line(f"if {writer.constant(check)}(): return None")
-    numbers = [*recorder.slots, *passed]
-    if numbers or recorder.arithmetic:
-        used = {arg for node in recorder.arithmetic for arg in node.all_input_nodes}
+    numbers = [*slots, *passed]
+    if numbers or arithmetic:
+        used = {arg for node in arithmetic for arg in node.all_input_nodes}
         known = {node: recorder.known[node] for node in used if node in recorder.known}
-        compute = to_function(Subgraph(subgraph.inputs, recorder.arithmetic, numbers), known=known)
+        compute = to_function(Subgraph(subgraph.inputs, arithmetic, numbers), known=known)
         # The arithmetic is pure, so an eager run raises the same error at its proper place.
         writer.line(f"try: numbers = {writer.constant(compute)}(*inputs)")
         writer.line("except Exception: return None")
-    for slot, kind in enumerate(recorder.slots.values()):
+    for slot, kind in enumerate(slots.values()):
         writer.line(f"if type(numbers[{slot}]) is not {kind.__name__}: return None")
-    writer.line(f"tensors = replay.run(inputs, {'numbers' if recorder.slots else '()'})")
+    writer.line(f"tensors = replay.run(inputs, {'numbers' if slots else '()'})")
     writer.line("if tensors is None: return None")
     if pair is not None:
         writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs)")

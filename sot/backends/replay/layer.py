@@ -197,8 +197,8 @@ class Region:
             self._split(recorder, outputs, {*recorder.refusals, *recorder.eager_views})
         elif recorder.differentiable and modes.ambient() != before:
             self._split(recorder, outputs, set(recorder.switches))  # a dry run would repeat them
-        elif recorder.pinned:
-            self._pin(recorder.pinned, inputs)
+        elif recorder.slots.pinned:
+            self._pin(recorder.slots.pinned, inputs)
         else:
             try:
                 self._keep(key, inputs, outputs, recorder, driver)

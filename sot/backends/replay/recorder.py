@@ -10,12 +10,13 @@ import torch
 from torch.fx import Node
 
 from sot import private_torch
-from sot.backends.replay import foreach, rules
+from sot.backends.replay import rules
 from sot.backends.replay.driver import Driver, Refusal, Refused
 from sot.backends.replay.history import Edge, History, edges_of, maker_of
+from sot.backends.replay.slots import Slots, as_tensor_operand
 from sot.backends.replay.tape import Tape
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import Kernel, Output, Slot, leaves, map_leaves, tensors_in
+from sot.ir.plan import Kernel, Output, leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
 
 
@@ -47,12 +48,6 @@ class Recorder:
         self.refusals: dict[Node, Refusal] = {}
         self.busy: set[Node] = set()
         """Nodes that called a kernel."""
-        self.pinned: set[Node] = set()
-        """Varying ints that turned out to shape the plan."""
-        self.arithmetic: list[Node] = []
-        """Nodes that compute from varying numbers alone."""
-        self.slots: dict[Node, type] = {}
-        """The varying numbers that kernels take, in the order of their slots."""
         self.known: dict[Node, Any] = {}
         """The Python values that the key fixes."""
         self.template: list[Any] = []
@@ -62,13 +57,12 @@ class Recorder:
         """The plan's outputs that have a history of the graph's making, by index."""
         self.eager_views: set[Node] = set()
         """Nodes whose results must be views in autograd's eyes, which only eager can make."""
-        self._subgraph, self._driver = subgraph, driver
+        self._subgraph = subgraph
         self._values = dict(zip(subgraph.inputs, inputs, strict=True))
-        self._origins = {node: frozenset([node]) for node in varying}
-        self._float_inputs = {node for node in varying if type(self._values[node]) is float}
         self._tensors = tensors_in(inputs)
         self.tape = Tape(driver, self._tensors)
         self.plan = self.tape.plan
+        self.slots = Slots({node: self._values[node] for node in varying}, driver, self.plan)
         self.history = History(self._tensors)
         self._grad_seen = torch.is_grad_enabled()
         for node, value in self._values.items():
@@ -92,6 +86,7 @@ class Recorder:
         if not self.refusals:
             self._describe_outputs(outputs)
         self._values, self._tensors = {}, []
+        self.tape.forget_layouts()
         return outputs
 
     def _run_node(self, node: Node) -> None:
@@ -101,29 +96,27 @@ class Recorder:
             self.switches.append(node)
             self._grad_seen |= torch.is_grad_enabled()
             return
-        operands = [*args, *kwargs.values()]
+        operands, varies = [*args, *kwargs.values()], self.slots.used_by(node)
         tensors, first = tensors_in(operands), len(self.plan.kernels)
         self.tape.begin(node)
         if refusal := self.history.begin(node, tensors) or rules.call_objection(node, tensors):
             result = call_node(node, args, kwargs)
+            made = tensors_in(result)
         else:
+            is_factor = varies and self.slots.is_factor(node, args)
             with self.tape, rules.dispatch_for(node, args, kwargs):
-                result = call_node(node, args, kwargs)
-            refusal = self.tape.refusal or self._objection(node, operands, tensors, result)
-        self._values[node] = result
-        made, kernels = tensors_in(result), self.plan.kernels[first:]
+                result = call_node(node, as_tensor_operand(args) if is_factor else args, kwargs)
+            made = tensors_in(result)
+            refusal = self.tape.refusal or self._objection(node, operands, tensors, result, made)
+        self._values[node], kernels = result, self.plan.kernels[first:]
         tracked = self.history.end(node, tensors, made)
-        if tracked:
+        if kernels and torch.is_grad_enabled():
             refusal = refusal or self.history.objection_to_write(node, self._written(kernels))
-        varying = [arg for arg in node.all_input_nodes if arg in self._origins]
-        if varying and not (tensors or made or refusal):
-            self._origins[node] = frozenset().union(*(self._origins[arg] for arg in varying))
-            self.arithmetic.append(node)
+        if varies and not (tensors or made or refusal):
+            self.slots.derive(node, result)
             return
-        if varying and not (refusal or tracked) and self._bind_foreach(node, kernels):
-            varying = []
-        for number in varying:
-            refusal = refusal or self._bind(node, number, operands, kernels, tracked)
+        if varies:
+            refusal = refusal or self.slots.bind(node, operands, kernels, tracked)
         if refusal:
             self.refusals[node] = refusal
             for tensor in made:
@@ -140,10 +133,15 @@ class Recorder:
         return [position for position, view in views if view and view.buffer in buffers]
 
     def _objection(
-        self, node: Node, operands: list[Any], tensors: list[torch.Tensor], result: Any
+        self,
+        node: Node,
+        operands: list[Any],
+        tensors: list[torch.Tensor],
+        result: Any,
+        made: list[torch.Tensor],
     ) -> Refusal | None:
         """Judge a node by what it returned, to catch what happened out of the tape's sight."""
-        name, made = rules.call_name(node), tensors_in(result)
+        name = rules.call_name(node)
         try:
             for tensor in made:
                 self.tape.view(tensor)
@@ -154,7 +152,7 @@ class Recorder:
             if any(tensor.numel() == 1 for tensor in nested) or (nested and name != "getitem"):
                 return Refusal("host-read", f"{name} reads tensors in a list on the host")
         if self.tape.calls:
-            understood = all(v is None or isinstance(v, torch.Tensor) for v in leaves(result))
+            understood = len(made) == sum(value is not None for value in leaves(result))
             understood = understood or name in rules.METADATA
         elif name == "requires_grad_":
             understood = not any(tensor is made[0] for tensor in self._tensors)
@@ -163,58 +161,9 @@ class Recorder:
             understood = passed_on and (name.startswith("__") or not name.endswith("_"))
         else:
             understood = name in rules.METADATA if tensors else rules.is_pure(node)
-        if understood and not any(isinstance(arg, torch.Generator) for arg in operands[:1]):
+        if understood and not (operands and isinstance(operands[0], torch.Generator)):
             return None
         return Refusal("host-effect", f"{name} does its work outside of torch's kernels")
-
-    def _bind(
-        self, node: Node, number: Node, operands: list[Any], kernels: list[Kernel], tracked: bool
-    ) -> Refusal | None:
-        """Turn a varying number into a slot, if exactly one argument of one kernel can be it.
-
-        `tracked` says that autograd recorded the node, and so may have frozen the number.
-        """
-        value = self._values[number]
-
-        def is_it(other: Any) -> bool:
-            return type(other) is type(value) and repr(other) == repr(value)
-
-        if type(value) in (int, float) and rules.consumes_numbers(node):
-            uses = [(k, name) for k in kernels for name, arg in k.arguments.items() if is_it(arg)]
-            direct = sum(map(is_it, operands)) == sum(map(is_it, leaves(operands))) == 1
-            if tracked:
-                is_shift = rules.call_name(node).strip("_") in rules.SHIFTS
-                direct = direct and is_shift and [name for _, name in uses] == ["other"]
-            if direct and len(uses) == 1 and self._driver.can_vary(*uses[0], self.plan):
-                uses[0][0].arguments[uses[0][1]] = self._slot(number)
-                return None
-        if self._origins[number] & self._float_inputs:
-            return Refusal("changing-float", f"{rules.call_name(node)} takes a float that changes")
-        self.pinned |= self._origins[number]
-        return None
-
-    def _bind_foreach(self, node: Node, kernels: list[Kernel]) -> bool:
-        """A foreach call's numbers are often equal, so they are told apart by position."""
-        if len(kernels) != 1 or (expanded := foreach.expand(kernels[0])) is None:
-            return False
-        parts, name = expanded
-        last: Any = [*node.args, *node.kwargs.values()][-1]
-        numbers = list(last) if isinstance(last, list | tuple) else [last] * len(parts)
-        varying = {arg for arg in node.all_input_nodes if arg in self._origins}
-        plain = all(type(self._values[number]) in (int, float) for number in varying)
-        if not (plain and varying.issubset(numbers) and len(numbers) == len(parts)):
-            return False
-        if not all(self._driver.can_vary(part, name, self.plan) for part in parts):
-            return False
-        for part, number in zip(parts, numbers, strict=True):
-            if number in varying:
-                part.arguments[name] = self._slot(number)
-        self.plan.kernels[-1:] = parts
-        return True
-
-    def _slot(self, number: Node) -> Slot:
-        self.slots.setdefault(number, type(self._values[number]))
-        return Slot(list(self.slots).index(number))
 
     def _describe_outputs(self, outputs: tuple[Any, ...]) -> None:
         indices: dict[int, Returned] = {}
@@ -231,7 +180,7 @@ class Recorder:
             return indices[id(value)]
 
         for output, value in zip(self._subgraph.outputs, outputs, strict=True):
-            if isinstance(output, Node) and output in self._origins:
+            if isinstance(output, Node) and output in self.slots.origins:
                 self.template.append(output)
                 continue
             try:

@@ -65,6 +65,10 @@ NUMBER_CONSUMERS = names("""
 """)
 # No derivative of these depends on a number that they add.
 SHIFTS = names("add sub subtract rsub iadd isub radd")
+PRODUCTS = names("mul multiply imul rmul")
+QUOTIENTS = names("div divide truediv true_divide itruediv")
+# A tensor can stand for a number in these. Others would round it sooner than eager does.
+WIDE_FLOATS = (torch.float32, torch.float64)
 _PURE_MODULES = names("_operator operator math builtins")
 _PURE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
     {check, torch.Size, torch.broadcast_shapes, torch.promote_types, torch.device}
@@ -72,6 +76,11 @@ _PURE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
 
 # ATen operators, by name.
 
+# The commonest views, which a recording need not examine.
+VIEWS = names("""
+    t transpose permute expand select slice squeeze unsqueeze detach alias unbind split
+    split_with_sizes view _unsafe_view
+""")
 UNTAGGED_DYNAMIC_SHAPES = names("_pack_padded_sequence _ctc_loss _histogramdd_bin_edges")
 CHANGES_STORAGE = names("resize_ resize_as_ set_ _resize_output_")
 SHAPE_QUERIES = names("is_same_size _fused_sdp_choice")
@@ -91,11 +100,12 @@ UNDECLARED_WRITES = dict.fromkeys(
 
 
 def call_name(node: Node) -> str:
-    if node.target is getattr:
+    target = node.target
+    if isinstance(target, str):
+        return target
+    if target is getattr:
         return str(node.args[1])
-    if isinstance(node.target, str):
-        return node.target
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    return str(getattr(target, "__name__", target)).partition(".")[0]
 
 
 @cache

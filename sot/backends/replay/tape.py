@@ -1,10 +1,10 @@
 """Turn the ATen calls of a real run into a plan's kernels, by following storages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.fx import Node
@@ -12,15 +12,29 @@ from torch.fx import Node
 from sot import private_torch
 from sot.backends.replay import rules
 from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for
+from sot.backends.replay.rules import operator_name
 from sot.ir.plan import Buffer, Kernel, Plan, View, leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
 
 _aten = torch.ops.aten
 
 
+@dataclass(frozen=True, slots=True)
+class _Facts:
+    call: Callable[..., Any]
+    name: str
+    parameters: list[str]
+    is_view: bool
+    """Whether it does nothing but return a view of its first argument."""
+    changes_layout: bool
+
+
 @cache
-def _parameter_names(op: Operator) -> list[str]:
-    return [argument.name for argument in private_torch.arguments(op)]
+def _facts(op: Operator) -> _Facts:
+    names, name = [argument.name for argument in private_torch.arguments(op)], operator_name(op)
+    is_view = op.namespace == "aten" and name in rules.VIEWS
+    changes_layout = torch.Tag.inplace_view in op.tags
+    return _Facts(private_torch.entry_point(op), name, names, is_view, changes_layout)
 
 
 def layout_of(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
@@ -54,13 +68,22 @@ class Tape(private_torch.Interceptor):
         self._first_buffer = 0
         # Each storage's buffer, and the element at which the buffer starts.
         self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
+        self._layouts: dict[int, tuple[ref[torch.Tensor], View]] = {}
+        """By id: the tensors whose views are known."""
         self._add_inputs(inputs)
 
     def begin(self, node: Node) -> None:
         self.node, self.calls, self.lifted, self.refusal = node, 0, False, None
         self._first_buffer = len(self.plan.buffers)
 
+    def forget_layouts(self) -> None:
+        self._layouts.clear()
+
     def view(self, tensor: torch.Tensor) -> View:
+        known = self._layouts.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else self._measure(tensor)
+
+    def _measure(self, tensor: torch.Tensor) -> View:
         if not rules.is_plain(tensor):
             raise Refused("tensor-kind", "a tensor is not plain, dense and strided")
         known = self._storages.get(tensor.untyped_storage())
@@ -71,15 +94,16 @@ class Tape(private_torch.Interceptor):
             raise Refused("tensor-kind", "a tensor's memory is read as another dtype")
         if view.offset < 0 or (view.end > buffer.length and tensor.numel()):
             raise Refused("storage", "a view reaches outside the tensor that it was made from")
+        self._layouts[id(tensor)] = ref(tensor), view
         return view
 
     def adopt(self, tensor: torch.Tensor) -> View | None:
         """Give a buffer to a tensor whose storage is new."""
-        if not rules.is_plain(tensor) or tensor.untyped_storage() in self._storages:
+        if not rules.is_plain(tensor) or (storage := tensor.untyped_storage()) in self._storages:
             return None
         root = layout_of(tensor, len(self.plan.buffers))
         self.plan.buffers.append(Buffer(tensor.dtype, tensor.device, root.end, root))
-        self._storages[tensor.untyped_storage()] = (root.buffer, 0)
+        self._storages[storage], self._layouts[id(tensor)] = (root.buffer, 0), (ref(tensor), root)
         return root
 
     def tolerate(self, tensor: torch.Tensor) -> None:
@@ -91,17 +115,19 @@ class Tape(private_torch.Interceptor):
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        if self.refusal is not None:
-            return op(*args, **kwargs)
-        given = dict(zip(_parameter_names(op), args, strict=False)) | kwargs
+        facts = _facts(op)
+        if facts.is_view or self.refusal is not None:
+            self.passed.add(op)
+            return facts.call(*args, **kwargs)  # whoever uses a view checks it
+        given = dict(zip(facts.parameters, args, strict=False)) | kwargs
         try:
-            kernel = self._before(op, given)
+            kernel = self._before(op, facts, given)
         except Exception as error:
             self.refusal = refusal_for(error)
-        result = op(*args, **kwargs)
+        result = facts.call(*args, **kwargs)
         if self.refusal is None:
             try:
-                self._after(kernel, given, result)
+                self._after(kernel, facts, given, result)
                 self._write_script(op, kernel, given, result)
             except Exception as error:
                 self.refusal = refusal_for(error)
@@ -112,6 +138,9 @@ class Tape(private_torch.Interceptor):
     ) -> None:
         if not self.plan.kernels or self.plan.kernels[-1] is not kernel:
             self.passed.add(op)
+            return
+        if type(result) is torch.Tensor and kernel.results[0] is not None:
+            self.script.append((op, kernel.results[0]))
             return
         results = iter(kernel.results)
 
@@ -142,36 +171,39 @@ class Tape(private_torch.Interceptor):
             for position, view in zip(positions, views, strict=True):
                 self.plan.inputs[position] = view
 
-    def _before(self, op: Operator, given: dict[str, Any]) -> Kernel:
+    def _before(self, op: Operator, facts: _Facts, given: dict[str, Any]) -> Kernel:
         if refusal := rules.kernel_objection(op, given):
             raise Refused(*refusal)
         if op is _aten.lift_fresh.default:
             self.lifted = True
             return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
-        arguments = {name: map_leaves(self._operand, value) for name, value in given.items()}
-        written = leaves([arguments.get(name) for name in rules.written_arguments(op, given)])
-        writes = [view for view in written if isinstance(view, View)]
-        grad_mode = rules.operator_name(op) in rules.READ_GRAD_MODE and torch.is_grad_enabled()
+        arguments = {name: self._operand(value) for name, value in given.items()}
+        written = [arguments.get(name) for name in rules.written_arguments(op, given)]
+        writes = [view for view in leaves(written) if view is not None] if written else []
+        grad_mode = facts.name in rules.READ_GRAD_MODE and torch.is_grad_enabled()
         return Kernel(op, arguments, [], writes, self.node, grad_mode)
 
     def _operand(self, value: Any) -> Any:
-        return self.view(value) if isinstance(value, torch.Tensor) else value
+        if isinstance(value, torch.Tensor):
+            return self.view(value)
+        return map_leaves(self._operand, value) if isinstance(value, list | tuple) else value
 
-    def _after(self, kernel: Kernel, given: dict[str, Any], result: Any) -> None:
+    def _after(self, kernel: Kernel, facts: _Facts, given: dict[str, Any], result: Any) -> None:
         op, returned = kernel.op, leaves(result)
-        if rules.operator_name(op) in rules.SHAPE_QUERIES:
+        if facts.name in rules.SHAPE_QUERIES:
             return
-        if torch.Tag.inplace_view in op.tags:
-            if self.view(given["self"]).buffer < self._first_buffer:
+        if facts.changes_layout:
+            if self._measure(given["self"]).buffer < self._first_buffer:
                 raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
             return
-        if rules.operator_name(op) in rules.RETURN_SIZES:
+        if facts.name in rules.RETURN_SIZES:
             returned = [None if type(value) is int else value for value in returned]
         if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
             raise Refused("host-read", f"{op} returns a Python value")
-        targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
-        if [self.view(tensor) for tensor in targets] != kernel.writes:
-            raise Refused("metadata-write", f"{op} resizes a tensor")
+        if kernel.writes:
+            targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
+            if [self._measure(tensor) for tensor in targets] != kernel.writes:
+                raise Refused("metadata-write", f"{op} resizes a tensor")
         kernel.results = [None if value is None else self.adopt(value) for value in returned]
         aliases = [
             self.view(value)

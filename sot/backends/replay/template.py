@@ -18,6 +18,7 @@ from sot import private_torch
 from sot.backends.replay import rules
 from sot.backends.replay.driver import Refused
 from sot.backends.replay.recorder import Recorder, Returned, recording_modes
+from sot.backends.replay.slots import as_tensor_operand
 from sot.backends.replay.tape import Operand, layout_of
 from sot.ir.plan import Output, Plan, View, leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
@@ -78,7 +79,7 @@ class _DryRun(private_torch.Interceptor):
         self.saved: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
         self.count = 0
         self._plan, self._passed = recorder.plan, recorder.tape.passed
-        self._script = recorder.tape.script[::-1]
+        self._script, self._factors = recorder.tape.script[::-1], recorder.slots.factors
         self._storages: weakref.WeakKeyDictionary[Any, tuple[int, int]]
         self._storages = weakref.WeakKeyDictionary()
         for tensor, view in zip(inputs, self._plan.inputs, strict=True):
@@ -121,6 +122,7 @@ class _DryRun(private_torch.Interceptor):
             for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                 args, kwargs = arguments_of(node, values)
                 with self, rules.dispatch_for(node, args, kwargs):
+                    args = as_tensor_operand(args) if node in self._factors else args
                     values[node] = call_node(node, args, kwargs)
                 for finished in dead:
                     del values[finished]
