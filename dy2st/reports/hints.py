@@ -4,6 +4,7 @@ HINTS = {
     "tensor-branch": "Compute both sides and use `torch.where`, or use `full_graph=True`.",
     "tensor-value": "Keep the value in a tensor, or ask for it after the last tensor operation.",
     "data-dependent-size": "Use a mask of fixed size in place of `nonzero` or boolean indexing.",
+    "data-dependent-value": "Keep the value in a tensor. AST mode cannot ask for it.",
     "changing-value": "Pass the value as a tensor, or keep it to a few distinct values.",
     "loop": "Pad to a fixed number of turns, so that the loop unrolls into one graph.",
     "unknown-call": "Move the call before or after the tensor work.",

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from sot import backends, executor, instructions
 from sot.flags import Settings, settings
 from sot.report import Place, counters
@@ -34,6 +36,8 @@ class Entry:
         """Entries with equal marks share their segments."""
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
+            return function(*args, **kwargs)
         flags = settings()
         if not flags.enabled or (_gettrace() is not None and not flags.strict):
             return function(*args, **kwargs)

@@ -34,21 +34,30 @@ def explain_miss(symbol: Symbol, state: list[Any] | None) -> str:
     return f"this no longer holds: {describe(symbol)[-_LONGEST:]}"
 
 
-def _value(tree: Tree, state: list[Any]) -> Any:
-    if isinstance(tree, Constant):
-        return tree.value
-    if isinstance(tree, Parameter):
-        return state[tree.path]
-    if isinstance(tree, Symbol):
-        return function_of(tree.form, len(tree.args))(*[_value(arg, state) for arg in tree.args])
-    return tuple(_value(item, state) for item in tree) if type(tree) is tuple else tree
+def _value(root: Tree, state: list[Any]) -> Any:
+    values: dict[Symbol, Any] = {}
+
+    def evaluate(tree: Tree) -> Any:
+        if isinstance(tree, Constant):
+            return tree.value
+        if isinstance(tree, Parameter):
+            return state[tree.path]
+        if not isinstance(tree, Symbol):
+            return tuple(map(evaluate, tree)) if type(tree) is tuple else tree
+        if tree not in values:
+            values[tree] = function_of(tree.form, len(tree.args))(*map(evaluate, tree.args))
+        return values[tree]
+
+    return evaluate(root)
 
 
-def _show(value: Any) -> str:
+def _show(value: Any, depth: int = 2) -> str:
     """Describe a value without running the user's code."""
     kind = type(value)
-    if kind in (tuple, list, torch.Size):
-        text = ", ".join(map(_show, value[:12])) + ", ..." * (len(value) > 12)
+    if depth and kind in (tuple, list, torch.Size):
+        text = ", ".join(_show(item, depth - 1) for item in value[:12]) + ", ..." * (
+            len(value) > 12
+        )
         return f"[{text}]" if kind is list else f"({text}{',' * (len(value) == 1)})"
     if kind is int and value.bit_length() > 200:
         return "a very large int"

@@ -28,6 +28,7 @@ from sot.trace.symbols import (
 )
 
 _DEEPEST_INLINING = 12
+_MOST_DESCRIBED = 80
 _GRAPH = "(labelled if profiler._is_profiler_enabled else graph)"
 
 
@@ -217,25 +218,31 @@ class _Writer:
         return name
 
 
-def describe(tree: Tree, depth: int = 0) -> str:
+def describe(root: Tree) -> str:
     """Write a guard or source out in the user's terms, such as `self.layers[0].weight`."""
-    if isinstance(tree, Parameter):
-        return tree.name
-    if isinstance(tree, Constant):
-        if type(tree.value) in (tuple, torch.Size):
-            return describe(tuple(map(Constant, tree.value[:12])))
-        return _literal(tree.value) or _label(tree.value)
-    if not isinstance(tree, Symbol):
-        return _display(tree, describe) or repr(tree)
-    if isinstance(tree, Node):
-        return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
-    if tree.form == "{0}[{1}]" and _is_module_namespace(tree.args[0]):
-        return str(tree.args[1])
-    if depth > 40:
-        return "..."
-    text = tree.form.format(*(describe(arg, depth + 1) for arg in tree.args))
-    text = re.sub(r"\.(?:__dict__|_modules|_parameters|_buffers)\['(\w+)'\]", r".\1", text)
-    return text.replace("<callee>.__self__", "self")
+    budget = iter(range(_MOST_DESCRIBED))
+
+    def write(tree: Tree) -> str:
+        if next(budget, None) is None:
+            return "..."
+        if isinstance(tree, Parameter):
+            return tree.name
+        if isinstance(tree, Constant):
+            if type(tree.value) in (tuple, torch.Size):
+                return write(tuple(map(Constant, tree.value[:12])))
+            return _literal(tree.value) or _label(tree.value)
+        if not isinstance(tree, Symbol):
+            return _display(tree, write) or _literal(tree) or _label(tree)
+        if isinstance(tree, Node):
+            return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
+        if tree.form == "{0}[{1}]" and _is_module_namespace(tree.args[0]):
+            return str(tree.args[1])
+        return tree.form.format(*map(write, tree.args))
+
+    text = write(root).replace("<callee>.__self__", "self")
+    for holder in ("__dict__", "_modules", "_parameters", "_buffers"):
+        text = re.sub(rf"\.{holder}\['(\w+)'\]", r".\1", text)
+    return text
 
 
 def _is_module_namespace(tree: Tree) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from sot import backends, instructions
@@ -106,6 +107,8 @@ class WholeEntry(Entry):
         """The segment that served the last call."""
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
+            return function(*args, **kwargs)
         flags = settings()
         if not flags.enabled or (sys.gettrace() is not None and not flags.strict):
             return function(*args, **kwargs)
