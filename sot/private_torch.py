@@ -100,6 +100,11 @@ def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
         return True
 
 
+def forbids_writes(view: torch.Tensor) -> bool:
+    """Whether autograd rejects writing to this view, as it does for the results of `split`."""
+    return _C._autograd._get_creation_meta(view) != _C._autograd.CreationMeta.DEFAULT
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its Python wrapper, which only serves `torch.func`."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)

@@ -83,6 +83,40 @@ def test_kernels_only():
     assert y.dtype is torch.float32 and not y.requires_grad and private_torch.version(x) == 0
 
 
+def test_what_a_backward_pass_tells_its_nodes():
+    seen = []
+
+    class Spy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, y: x + y)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            reached = [private_torch.backward_reaches(node) for node, _ in ctx.next_functions]
+            facts = private_torch.backward_reaches_all(), private_torch.backward_keeps_graph()
+            seen.append((private_torch.current_backward(), *facts, reached))
+            return gradient, gradient
+
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    total = private_torch.bare_apply(Spy)(x, y)
+    torch.autograd.grad(total, x, retain_graph=True)
+    total.backward()
+    assert [row[1:] for row in seen] == [(False, True, [True, False]), (True, False, [True, True])]
+    assert seen[0][0] != seen[1][0]
+
+
+def test_facts_of_autograd():
+    x = torch.ones(2, requires_grad=True) * 1
+    assert private_torch.forbids_writes(x.unbind()[0]) and not private_torch.forbids_writes(x[0])
+    assert private_torch.versions([x, x.add_(1)], [1]) == [1]
+    for observer in (
+        torch.autograd.graph.save_on_cpu,
+        lambda: torch.autograd.set_detect_anomaly(True),
+    ):
+        with observer():
+            assert private_torch.autograd_observer()
+    assert private_torch.autograd_observer() is None
+
+
 def test_kernel_switches_follow_the_settings():
     before = private_torch.kernel_switches()
     with torch.backends.cudnn.flags(enabled=False):

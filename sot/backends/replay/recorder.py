@@ -200,6 +200,8 @@ class Recorder:
             if maker_of(tensor) is None:
                 maker = self.history.leaf_makers.get(id(tensor), node)
                 self.refusals[maker] = Refusal("gradient", "an output is a new leaf of autograd")
+            elif output.is_view and node not in self.busy and private_torch.forbids_writes(tensor):
+                self._leave_view_eager(node)
             elif output.input is None and sharers[output.view.buffer] == 1:
                 (self.differentiable[index],) = edges_of([tensor])
             elif output.is_view and node not in self.busy:
