@@ -1,4 +1,7 @@
-"""torch.compile's backends. They take fixed sizes and tensor inputs and outputs only."""
+"""torch.compile's backends. They take fixed sizes and tensor inputs and outputs only.
+
+Inductor is the exception: it is a second tier above the replay, and no call waits for it.
+"""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -9,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from sot import private_torch
+from sot.backends.fusion.inductor import jobs, tiers
 from sot.backends.replay import keys, partition, rules
 from sot.ir.checks import CheckFailed
 from sot.ir.modes import MODE_SWITCHES
@@ -26,6 +30,8 @@ class NamedCompiler:
     name: str
 
     def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Run:
+        if self.name == "inductor":
+            return tiers.BACKEND(graph_module, inputs)
         subgraph = Subgraph.whole(graph_module)
         switches = {node for node in subgraph.nodes if node.target in MODE_SWITCHES}
         return partition.split(subgraph, switches, bool, lambda part: _Specialised(self.name, part))
@@ -141,3 +147,4 @@ def _unpacked(node: Node, result: Any) -> Any:
 
 def settle() -> None:
     """Wait for compilations in the background."""
+    jobs.settle()

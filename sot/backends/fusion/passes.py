@@ -106,7 +106,7 @@ class _Sweep:
         fits = nbytes <= min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
         if not fits or any(isinstance(leaf, View | Slot) for leaf in given):
             return False
-        if not _is_silent(kernel, self._plan):
+        if not is_silent(kernel, self._plan):
             return False
         with private_torch.kernels_only():
             results = leaves(private_torch.entry_point(kernel.op)(**kernel.arguments))
@@ -146,7 +146,7 @@ def _alive(kernels: list[Kernel], plan: Plan) -> list[Kernel]:
         unused = not any(
             view.buffer in needed for view in (*kernel.results, *kernel.writes) if view
         )
-        if not (unused and _is_silent(kernel, plan)):
+        if not (unused and is_silent(kernel, plan)):
             needed.update(view.buffer for view in kernel.operands())
             kept.append(kernel)
     return kept[::-1]
@@ -169,7 +169,7 @@ def _is_usually_silent(op: Operator) -> bool:
     return listed and torch.Tag.nondeterministic_seeded not in op.tags
 
 
-def _is_silent(kernel: Kernel, plan: Plan) -> bool:
+def is_silent(kernel: Kernel, plan: Plan) -> bool:
     """Whether a kernel that ran once can never raise, warn or draw a random number."""
     if not _is_usually_silent(kernel.op):
         return False

@@ -60,6 +60,11 @@ class NativeReplay:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
         self._upgrade = Upgrade(plan) if plan.kernels else None
 
+    @property
+    def is_improving(self) -> bool:
+        """Whether an optimised program may yet take over."""
+        return self._upgrade is not None
+
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         if self._upgrade is not None:
             self._try_upgrade(self._upgrade, scalars)

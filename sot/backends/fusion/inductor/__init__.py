@@ -1,0 +1,1 @@
+"""Inductor as a second tier: it compiles a replay's kernels elsewhere, and must beat the replay."""

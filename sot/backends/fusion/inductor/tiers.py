@@ -1,0 +1,131 @@
+"""Serve calls by replay at once, and switch to Inductor's code if real calls prove it faster."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.fx import Graph
+
+from sot.backends.fusion.inductor import jobs, stretches
+from sot.backends.replay import choice
+from sot.backends.replay.driver import Driver, Refusal, Refused, Replay, report
+from sot.backends.replay.host import HostDriver
+from sot.backends.replay.layer import ReplayBackend
+from sot.backends.replay.python_replay import PythonReplay
+from sot.ir.plan import Plan
+
+_MOST_COMPILATIONS = 8
+"""For one graph."""
+_ROUNDS = 5
+_MARGIN = 0.95
+"""Inductor's best time must be below this share of the replay's."""
+
+_compilations: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
+
+
+class TieredReplay:
+    """Each call runs one of the two, so timing them repeats no work."""
+
+    def __init__(self, driver: Driver, plan: Plan, static: Sequence[bool]) -> None:
+        self._driver, self._plan, self._static = driver, plan, static
+        self._replay = driver.load(plan, static)
+        self._rival: Replay | None = None
+        self._job: jobs.Job | None = None
+        self._parts: list[stretches.Compiled] = []
+        self._times: tuple[list[float], list[float]] = [], []
+        self._devices = {buffer.device for buffer in plan.buffers if buffer.device.type == "cuda"}
+        self.is_decided = not plan.kernels
+
+    @property
+    def nbytes(self) -> int:
+        return sum(replay.nbytes for replay in (self._replay, self._rival) if replay)
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        if not self.is_decided and self._driver.available():
+            if rival := self._rival or self._advance():
+                return self._race(rival, inputs, scalars)
+        return self._replay.run(inputs, scalars)
+
+    def _advance(self) -> Replay | None:
+        try:
+            if self._job is None:
+                self._start()
+            # A host replay that is about to be fused would lose unfairly.
+            elif not (self._job.is_alive() or getattr(self._replay, "is_improving", False)):
+                if not self._job.parts:
+                    raise RuntimeError(self._job.error)
+                self._parts = self._job.parts
+                plan = stretches.splice(self._plan, self._parts)
+                on_host = isinstance(self._driver, HostDriver)
+                self._rival = (
+                    PythonReplay(plan) if on_host else self._driver.load(plan, self._static)
+                )
+        except Exception as error:
+            self._keep_replay("compiler-failed", f"inductor failed: {error}".partition("\n")[0])
+        return self._rival
+
+    def _start(self) -> None:
+        graph, found = self._plan.kernels[0].node.graph, stretches.find(self._plan)
+        if not found:
+            self._keep_replay("no-gain", "the graph has no run of kernels for inductor to fuse")
+        elif _compilations.get(graph, 0) >= _MOST_COMPILATIONS:
+            self._keep_replay(
+                "budget", f"inductor has compiled {_MOST_COMPILATIONS} variants already"
+            )
+        else:
+            _compilations[graph] = _compilations.get(graph, 0) + 1
+            self._job = jobs.Job(found)
+
+    def _race(
+        self, rival: Replay, inputs: Sequence[Any], scalars: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        ours, theirs = self._times
+        replay, times = (rival, theirs) if len(theirs) < len(ours) else (self._replay, ours)
+        start = self._now()
+        try:
+            outputs = replay.run(inputs, scalars)
+        except Refused as refused:
+            if replay is not rival:
+                raise
+            self._keep_replay("compiler-failed", f"inductor's code cannot replay: {refused}")
+            return None
+        times.append(math.inf if outputs is None else self._now() - start)
+        if len(theirs) >= _ROUNDS and min(theirs) < _MARGIN * min(ours):
+            self._replay, self._rival, self.is_decided = rival, None, True
+        elif len(theirs) >= _ROUNDS:
+            self._keep_replay("no-gain", "inductor's code is no faster than the replay")
+        return outputs
+
+    def _now(self) -> float:
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    def _keep_replay(self, code: str, reason: str) -> None:
+        self._rival, self.is_decided = None, True
+        report(Refusal(code, reason), self._plan.kernels[0].node.meta.get("place"))
+
+
+@dataclass(frozen=True)
+class TieredDriver:
+    """Another driver, whose replays get a second tier."""
+
+    first: Driver
+
+    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        return TieredReplay(self.first, plan, static)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.first, name)
+
+
+def _choose(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    driver = choice.BACKENDS["auto"].choose(tensors)
+    return driver if isinstance(driver, Refusal) else cast(Driver, TieredDriver(driver))
+
+
+BACKEND = ReplayBackend(_choose, forced=False)
