@@ -1,0 +1,74 @@
+"""Time eager, dy2st and its peers in alternating rounds, and check their results."""
+
+import argparse
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from . import report
+from .contestants import CONTESTANTS
+from .measure import Figures, measure
+from .runner import Setting
+from .workloads import SUITES
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tools/bench", description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, default=["programs", "heavy"])
+    add("-k", default="", help="only workloads whose names contain one of these, comma-separated")
+    add("--contestants", nargs="+", choices=CONTESTANTS, help="default: all for the device")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--threads", nargs="+", type=int, help="default: 1 and, on a CPU, all")
+    add("--rounds", type=int, default=7)
+    add("--warm-caches", action="store_true", help="keep the usual disk caches, not empty ones")
+    add("--seconds", type=float, default=math.inf, help="give up on what has not run by then")
+    add("--out", type=Path, default=Path("build/bench"), help="folder for the table, JSON and plot")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    listed = [workload for suite in args.suites for workload in SUITES[suite]]
+    workloads = [w for w in listed if any(word in w.name for word in args.k.split(","))]
+    if not workloads or args.rounds < 1:
+        parser.error("nothing would be timed")
+    usable = [name for name, one in CONTESTANTS.items() if args.device in one.devices]
+    names = list(dict.fromkeys(["eager", *(args.contestants or usable)]))
+    counts = args.threads or sorted({1, (os.cpu_count() or 1) if args.device == "cpu" else 1})
+    deadline = time.monotonic() + args.seconds
+    figures: list[Figures] = []
+    for threads in counts:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            caches = None if args.warm_caches else Path(folder)
+            for workload in workloads:
+                if time.monotonic() < deadline or not figures:
+                    print(f"{workload.name}, threads: {threads}", file=sys.stderr, flush=True)
+                    setting = Setting(args.device, threads, caches, deadline)
+                    figures += measure(workload, names, setting, args.rounds)
+                    _write(figures, args)
+    print((args.out / "bench.md").read_text())
+    return int(any(one.failure and CONTESTANTS[one.contestant].ours for one in figures))
+
+
+def _write(figures: list[Figures], args: argparse.Namespace) -> None:
+    """After each workload, so that a run which is cut short leaves its figures."""
+    about = report.hardware(args.device) | {"caches": "warm" if args.warm_caches else "cold"}
+    heading = "# Benchmark\n\n" + "".join(f"- {key}: {value}\n" for key, value in about.items())
+    data = {**about, "rounds": args.rounds, "figures": list(map(asdict, figures))}
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "bench.md").write_text(f"{heading}\n{report.tables(figures, args.device)}\n")
+    (args.out / "bench.json").write_text(json.dumps(data, indent=1))
+    (args.out / "bench.svg").write_text(report.plot(figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
