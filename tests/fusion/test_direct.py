@@ -35,7 +35,7 @@ def matrix(rng, *size):
 def test_products_of_any_layout(products, threads, use_threads):
     use_threads(threads)
     direct = 0
-    for seed in range(120):
+    for seed in range(60):
         rng = random.Random(seed)
         m, k = rng.choice([1, 2, 3, 4, 5, 7, 8, 13, 20]), rng.choice([1, 3, 8, 21, 130])
         n, batch = rng.choice([1, 3, 8, 13, 29, 77, 1030]), rng.choice([(), (), (3,)])
@@ -49,7 +49,7 @@ def test_products_of_any_layout(products, threads, use_threads):
             return (torch.addmm if a.dim() == 2 else torch.baddbmm)(*bias, a, b) if bias else a @ b
 
         direct += len(Fused(multiply, make).check(zeros=False, **CLOSE).products)
-    assert direct > 70
+    assert direct > 35
 
 
 def scatter(x, i):

@@ -1,0 +1,74 @@
+"""The benchmark's bookkeeping and the GPU checks' rig. Nothing here depends on a time."""
+
+import json
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def tools(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Contestants that answer from a script. Gives the log of who was asked for a round."""
+    from benchmark import measure
+
+    log = []
+
+    class Runner:
+        def __init__(self, name, workload, setting):
+            self.name = name
+
+        def ask(self, method):
+            if self.name == "dynamo":
+                raise measure.Failed("it broke")
+            log.extend([self.name] * (method == "round"))
+            if method == "results":
+                return [torch.tensor(2.0 if self.name == "traced" else 1.0)]
+            return {"round": 4.0 if self.name == "eager" else 1.0, "settle": 0.5}.get(method, 2)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(measure, "Runner", Runner)
+    return log
+
+
+def test_rounds_alternate_and_wrong_results_are_not_timed(scripted, tmp_path):
+    from benchmark.__main__ import main
+
+    options = "-k lstm --device cpu --threads 1 --rounds 2 --contestants auto traced dynamo"
+    assert main([*options.split(), "--out", str(tmp_path)]) == 1
+    assert scripted[-4:] == ["eager", "auto"] * 2
+    eager, auto, traced, dynamo = json.loads((tmp_path / "bench.json").read_text())["figures"]
+    assert (eager["steady"], auto["steady"], traced["steady"]) == (0.1, 0.025, None)
+    assert math.isclose(auto["until_hot"], 2 + 5 * 0.5 - 0.025)
+    assert "differ" in traced["failure"] and dynamo["failure"] == "it broke"
+    assert "| lstm_cell | 4.00 |  |  |" in (tmp_path / "bench.md").read_text()
+    assert "auto 4.00" in ElementTree.parse(tmp_path / "bench.svg").getroot().itertext()
+
+
+def test_every_listed_workload_exists():
+    from benchmark import workloads
+
+    for workload in (one for suite in workloads.SUITES.values() for one in suite):
+        source = Path(workloads.__file__).with_name(f"{workload.module}.py").read_text()
+        assert f"def load_{workload.name}(" in source
+
+
+def test_the_gpu_checks_are_complete_and_their_rig_notices_a_difference():
+    from gpu_checks.one import CHECKS
+    from gpu_checks.rig import Rig
+
+    assert sorted(CHECKS) == list(range(1, 21))
+    answers = iter([0, 1])
+    with pytest.raises(AssertionError, match="not equal"):
+        Rig("cpu").same(lambda wrap: next(answers), replays=False)
+    with pytest.raises(AssertionError, match="nothing replayed"):
+        Rig("cpu").same(lambda wrap: 0)

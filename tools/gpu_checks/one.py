@@ -1,0 +1,29 @@
+"""Run one check, in the process that it has to itself."""
+
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+
+import sot
+from sot.backends.replay import native
+
+from . import inference, operators, process, training  # noqa: F401 - they register their checks
+from .rig import CHECKS, Rig, Skipped
+
+__all__ = ["CHECKS", "serve"]
+
+
+def serve(pipe: Connection, number: int, device: str) -> None:
+    """Send back a verdict, and any text for the report."""
+    torch.use_deterministic_algorithms(True)
+    native.loader.settle()  # A runtime that arrived midway would cost a capture.
+    try:
+        with sot.min_graph_size_guard(0):
+            pipe.send(("pass", CHECKS[number].run(Rig(device)) or ""))
+    except Skipped as reason:
+        pipe.send(("skip", str(reason)))
+    except Exception:
+        pipe.send(
+            ("FAIL", "\n".join([traceback.format_exc(), *map(str, sot.stats().records[:20])]))
+        )
