@@ -63,9 +63,9 @@ def segment_text(segments: list[Segment]) -> str:
 
 
 def converted_text(function: Callable[..., Any]) -> str:
-    code = code_and_owner(function)[0]
+    code: Any = code_and_owner(function)[0]
     if not isinstance(code, CodeType):
-        code = getattr(code.__call__, "__code__", None)  # type: ignore[assignment]
+        code = getattr(code.__call__, "__code__", None)
     try:
         if code is None:
             raise NoSource("it is not a Python function")

@@ -218,7 +218,7 @@ class StaticForward(StaticFunction):
         module = self._module
         if type(module).forward is self._plain:
             return MethodType(self._plain, module)
-        found = inspect.getattr_static(type(module), "forward")
+        found = next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
         if hasattr(type(found), "__get__"):
             found = found.__get__(module, type(module))
         return unwrap(found)[0]

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from sot.ir.subgraph import Step, Subgraph, to_function
+from sot.report import Place
 
 Run = Callable[..., tuple[Any, ...]]
 Compile = Callable[[GraphModule, list[Any]], Run]
@@ -23,6 +24,7 @@ class HostNode:
 
     __name__: str
     bodies: Sequence["Body"] = ()
+    place: Place | None = None
 
     def __repr__(self) -> str:
         return self.__name__
@@ -62,7 +64,7 @@ class Body:
         return self._make()
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return self.module.forward(*inputs)  # type: ignore[no-any-return]
+        return self.module.forward(*inputs)
 
 
 class Control(HostNode):

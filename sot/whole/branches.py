@@ -2,6 +2,8 @@
 
 import operator
 
+import torch
+
 from sot.executor.identity import boolean
 from sot.executor.table import NO_KEYWORDS, Result
 from sot.ir.control import Cond
@@ -13,7 +15,7 @@ from sot.whole.kinds import Mismatch
 from sot.whole.merging import Merger
 from sot.whole.regions import Executor, Outline, Path, Raises
 from sot.whole.stand_ins import DEAD, is_on_data, now
-from sot.whole.table import whole
+from sot.whole.table import PASS, whole
 from sot.whole.trace import RETURNED, SKIPPED
 
 OPERANDS = 4
@@ -70,6 +72,15 @@ def _join(ex: Executor, label: Var, value: Var | None = None) -> Var:
     given = ex.short_circuits.pop((frame, label.value), value)
     regions.arrive(ex, label.value, False, NULL if given is None else given)
     return given or NONE
+
+
+@whole(vars(torch)["_check_with"])
+def _check(ex: Executor, error_type: Var, holds: Var, message: Var) -> Result:
+    """What torch's own assertions call. Its Python goes through code that is not traced."""
+    if ex.trace.use(holds) is not bool or not is_on_data(holds) and not ex.trace.pin(holds):
+        return PASS
+    regions.require(ex, holds, True, "this check fails")
+    return NONE
 
 
 @whole(markers.unset)
@@ -155,7 +166,7 @@ def _merge(ex: Executor, test: Var, start: int, first: Path, second: Path) -> Va
     for target, value in merged:
         target.write(trace, value)
     frame.pc, frame.stack[:] = first.pc, first.stack
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _added_keys(path: Path, other: Path) -> list[object]:

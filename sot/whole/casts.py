@@ -27,7 +27,7 @@ def read(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -> 
     """Record a call that reads tensor values. None if it gives more than numbers or text."""
     trace = ex.trace
     modes.guard_ambient(trace)
-    operands = tensors.Operands(trace, False)
+    operands = tensors.Operands(trace, "")
     trees = tuple(operands.convert(arg) for arg in args)
     keywords = {name: operands.convert(value) for name, value in kwargs.items()}
     values, named = [arg.value for arg in args], {name: var.value for name, var in kwargs.items()}
@@ -59,7 +59,7 @@ def _listing(ex: Executor, value: Any, node: Node) -> Var:
 
 @whole(torch.Tensor.item, torch.Tensor.__bool__, float, int, family=True)
 def _value(function: Callable[..., Any], ex: Executor, *args: Var) -> Result:
-    """A segment may put these reads off until its graph has run. A whole graph makes them at once."""
+    """A segment may put these reads off until its graph has run. A whole graph cannot."""
     if len(args) != 1 or ex.trace.use(args[0]) not in TENSORS:
         return PASS
     return read(ex, function, args, NO_KEYWORDS) or PASS
@@ -131,9 +131,15 @@ def _test_type(ex: Executor, *args: Var, **kwargs: Var) -> Result:
     return PASS
 
 
-def tame(args: Sequence[Var]) -> bool:
-    """Give the numbers that come from tensors a witness that no arithmetic fails on."""
+def tame(ex: Executor, args: Sequence[Var]) -> bool:
+    """Prepare to repeat arithmetic that has raised. Say whether anything has changed.
+
+    A number that comes from a tensor gets a harmless witness. Failing that, the others are pinned.
+    """
     wild = [a for a in args if is_on_data(a) and type(a.value) in _NUMBERS and a.value != 1]
     for arg in wild:
         arg.value = type(arg.value)(1)
-    return bool(wild)
+    free = [arg for arg in args if arg.symbolic and not arg.slots and not is_on_data(arg)]
+    for arg in () if wild else free:
+        ex.trace.pin(arg)
+    return bool(wild or free)

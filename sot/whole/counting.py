@@ -101,9 +101,9 @@ def _indexed(ex: Executor, var: Var) -> Indexed:
     )
 
 
-def _make_real(ex: Executor, function: Var, args: list[Var], kwargs: dict[str, Var]) -> None:
+def _make_real(ex: Executor, function: Var, args: list[Var], kwargs: dict[str, Var]) -> Result:
     given = make_tuple(args), mappings.make_keywords(ex.trace, kwargs)
-    ex.run(polyfills.call_postponed, _POSTPONED, function, *given)
+    return ex.run(polyfills.call_postponed, _POSTPONED, function, *given)
 
 
 @whole(markers.counted)
@@ -183,7 +183,7 @@ def _advance(ex: Executor, iterator: Var, *more: Var) -> Result:
 
 
 def _note_advance(ex: Executor, iterator: Var) -> None:
-    """An iterator's position is not merged, so only one path may move it, and nothing after that."""
+    """An iterator's position is not merged, so only one path may move it, and nothing later."""
     open_regions, state = ex.trace.regions, iterator.contents
     _, mover = ex.moved.get(id(iterator), (None, None))
     is_older_than_region = bool(open_regions) and is_older(iterator, open_regions[-1].start)

@@ -15,14 +15,14 @@ from torch.fx import GraphModule
 from sot import backends, instructions
 from sot.backends.compilers import NamedCompiler
 from sot.backends.replay.layer import ReplayBackend
-from sot.executor import Translation
+from sot.executor import Translation, exceptions
 from sot.flags import IrMode, Settings, settings
 from sot.ir import control, lowering
 from sot.report import counters, note
 from sot.runtime import cache
 from sot.runtime.cache import Root
 from sot.runtime.entry import Entry
-from sot.runtime.segment import CHECK_FAILED, Segment
+from sot.runtime.segment import RESTART, Segment
 from sot.trace.codegen import Recording, Source
 from sot.trace.graph import Graph, build_graph
 from sot.trace.history import History
@@ -112,11 +112,9 @@ class WholeEntry(Entry):
         flags = settings()
         if not flags.enabled or (sys.gettrace() is not None and not flags.strict):
             return function(*args, **kwargs)
-        root, state = (
-            self.root_for(flags, function, args, kwargs),
-            [function, *args, *kwargs.values()],
-        )
-        point, outcome = root.start, CHECK_FAILED
+        root = self._root_for(flags, function, args, kwargs)
+        point, state = root.start, [function, *args, *kwargs.values()]
+        outcome: Any = None
         segment: Any = None
         for segment in point.segments:
             outcome = segment.run(*state)
@@ -132,7 +130,10 @@ class WholeEntry(Entry):
                 segment = self._add(root, state)
                 outcome = segment.run(*state)
             except OperatorFailed:
-                segment = None
+                segment, outcome = None, RESTART
+            except WholeGraphError as error:
+                exceptions.trim_traceback(error)
+                raise
         self.latest = segment or self.latest
         if segment is not None:
             segment.runs += 1
@@ -147,7 +148,7 @@ class WholeEntry(Entry):
             return outcome[1]
         return outcome[1](*outcome[2])
 
-    def root_for(
+    def _root_for(
         self, flags: Settings, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Root:
         code, owner = code_and_owner(function)
@@ -163,10 +164,8 @@ class WholeEntry(Entry):
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> WholeSegment:
         """The segment for this call, which is traced if need be, but not run."""
-        root, state = (
-            self.root_for(settings(), function, args, kwargs),
-            [function, *args, *kwargs.values()],
-        )
+        root = self._root_for(settings(), function, args, kwargs)
+        state = [function, *args, *kwargs.values()]
         segments: Any = root.start.segments
         try:
             return next((s for s in segments if s.serves(state)), None) or self._add(root, state)

@@ -19,6 +19,7 @@ _WAYS_OUT = {
     "growing-list": "Apply torch.stack or torch.cat to the list first.",
     "too-deep": "Write it as a while loop, or as a for loop over a range or a tensor.",
     "no-shape-rule": "Give it one with torch.library.register_fake, or leave full_graph out.",
+    "not-saveable": "Change the function, or save the weights and keep its Python.",
     "fault": "This is a fault in dy2st, please report it. Meanwhile, leave full_graph out.",
 }
 
@@ -57,7 +58,7 @@ class Refusal(BaseException):
 
 
 class OperatorFailed(BaseException):
-    """A tensor operation raises whatever its operands hold."""
+    """An operation raises, whatever the tensors hold. Running eagerly gives the very error."""
 
 
 class NoSource(Exception):

@@ -6,6 +6,7 @@ Where a way around a refusal exists, it adds that to its hints, and the caller s
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -20,6 +21,8 @@ from sot.executor.table import Keywords, Result
 from sot.executor.tensor_table import Operation
 from sot.flags import Settings
 from sot.instructions import Program, decode
+from sot.ir.control import HostNode
+from sot.report import Place
 from sot.trace.history import History
 from sot.trace.signals import Break, Finished, Stop
 from sot.trace.symbols import START, Constant, Node, Symbol
@@ -62,6 +65,8 @@ class WholeExecutor(OpcodeExecutor):
         self.hints = hints
         self.changed: list[str] = []
         """The outer places that the call leaves changed."""
+        self.error: str | None = None
+        """What the call raises, if it does."""
         self.short_circuits: dict[tuple[Frame, int], Var] = {}
         """The value of an `and` or `or` whose test has been answered with a plain bool."""
         self.peeled: set[tuple[Frame, int]] = set()
@@ -100,6 +105,9 @@ class WholeExecutor(OpcodeExecutor):
             self._arrive(shape, arrival, state)
             self.go_on()
         except Finished as end:
+            if end.raised:
+                error = end.result.value
+                self.error = f"{type(error).__name__}: {BaseException.__str__(error)}"
             end.__context__ = None
             return end.with_traceback(None)
 
@@ -121,7 +129,12 @@ class WholeExecutor(OpcodeExecutor):
 
     def locate(self, refusal: Refusal) -> None:
         if refusal.place is None:
-            refusal.place, refusal.stubs = self.place(), self.call_stack()
+            refusal.stubs = self.call_stack()
+            frames = [frame for frame in self.frames if not frame.hidden]
+            own = [frame for frame in frames if not _is_library(frame.globals.value)] or frames
+            if own:
+                code = own[-1].program.code
+                refusal.place = Place(code.co_filename, own[-1].current.line, code.co_qualname)
         if refusal.code == "growing-list" and self.unrollable and not self.is_new(refusal.remedy):
             refusal.remedy = self.unrollable[-1]
 
@@ -151,7 +164,9 @@ class WholeExecutor(OpcodeExecutor):
 
     def push(self, frame: Frame) -> None:
         found = self.hints.programs.get(id(frame.program.code))
-        super().push(frame if found is None else _converted(frame, found[1]))
+        if found is not None:
+            _switch_program(frame, found[1])
+        super().push(frame)
 
     def turn(self, frame: Frame) -> None:
         if self.trace.graph.size > LARGEST:
@@ -179,7 +194,7 @@ class WholeExecutor(OpcodeExecutor):
             if stop.code in _HOST_READS and all(_is_operand(arg) for arg in args):
                 if (result := casts.read(self, callee.value, args, kwargs)) is not None:
                     return result
-            elif stop.code == "error" and casts.tame(args):
+            elif stop.code == "error" and casts.tame(self, args):
                 return super().call(callee, args, kwargs)
             elif stop.code in ("cache-miss", "import"):
                 _warm_up(self, stop, callee, args, kwargs)
@@ -201,6 +216,8 @@ class WholeExecutor(OpcodeExecutor):
     def emit(self, node: Node) -> None:
         """Add a node that runs on the host, and may fail."""
         graph = self.trace.graph
+        if isinstance(node.target, HostNode):
+            node.target.place = self.place()
         graph.nodes.append(node)
         graph.size += 1
         self.progress()
@@ -215,11 +232,16 @@ def _is_compiling(ex: WholeExecutor) -> Var:
 
 def _handle(ex: WholeExecutor, handler: Any, args: Sequence[Var], kwargs: Keywords) -> Result:
     try:
-        return handler(ex, *args, **kwargs)  # type: ignore[no-any-return]
+        return handler(ex, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ is None or error.__traceback__.tb_next is not None:
             raise
-    return PASS  # type: ignore[no-any-return]
+    return PASS
+
+
+def _is_library(scope: dict[str, Any]) -> bool:
+    package = str(scope.get("__name__")).partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
 
 
 def _is_operand(var: Var) -> bool:
@@ -227,7 +249,7 @@ def _is_operand(var: Var) -> bool:
 
 
 def _warm_up(ex: WholeExecutor, stop: Break, callee: Var, args: Any, kwargs: Keywords) -> None:
-    """Fill a cache or import a module for real, which the call would do only once, and start again."""
+    """Fill a cache or import a module for real, as only a first call would, and start again."""
     remedy = stop.code, ex.trace.site(), ex._steps
     if ex.is_new(remedy):
         with contextlib.suppress(Exception):
@@ -235,16 +257,16 @@ def _warm_up(ex: WholeExecutor, stop: Break, callee: Var, args: Any, kwargs: Key
             raise Refusal(stop.code, stop.reason, remedy)
 
 
-def _converted(frame: Frame, program: Program) -> Frame:
-    """The frame of the same call of the converted function."""
-    old, new = frame.program, program
-    free = len(old.code.co_freevars)
-    bound = len(old.slot_names) - free
+def _switch_program(frame: Frame, new: Program) -> None:
+    """Make a frame that has yet to start run the converted function."""
+    old = frame.program
+    bound = len(old.slot_names) - len(old.code.co_freevars)
     given = dict(zip(old.slot_names[:bound], frame.slots, strict=False))
     cells = dict(zip(old.slot_names[bound:], frame.slots[bound:], strict=True))
     own = new.slot_names[: len(new.slot_names) - len(new.code.co_freevars)]
-    slots = [given.get(name, NULL) for name in own] + [cells[name] for name in new.code.co_freevars]
-    return Frame(program, frame.globals, slots)
+    frame.slots = [given.get(name, NULL) for name in own]
+    frame.slots += [cells[name] for name in new.code.co_freevars]
+    frame.program, frame.instructions = new, new.instructions
 
 
 class Backup:

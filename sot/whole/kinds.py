@@ -162,7 +162,7 @@ def instantiate(trace: WholeTrace, kind: Kind, like: Any, node: Node) -> Var:
 
 
 class _Alias(torch.autograd.Function):
-    """Gives a tensor of the same layout that needs a gradient but is no leaf, and so is writable."""
+    """Gives a tensor of the same layout that needs a gradient but is no leaf, so is writable."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:

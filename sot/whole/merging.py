@@ -2,7 +2,8 @@
 
 import operator
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -165,7 +166,9 @@ class Merger:
             if len(sides) == 1:
                 sides = self._beside_gap(first, second, sides[0])
             items = self._items(*sides)
-            self._fill(copy, lambda: [sequences.append(trace, copy, item) for item in items])
+            with self._thawed(copy):
+                for item in items:
+                    sequences.append(trace, copy, item)
             return copy
         if issubclass(cls, dict):
             self._entries(copy, first, second)
@@ -222,9 +225,10 @@ class Merger:
         if earlier is not copy or key in frozen or is_older(original, self._start):
             frozen.update({id(var.value): var for var in (original, earlier, copy)})
 
-    def _fill(self, copy: Var, fill: Any) -> None:
+    @contextmanager
+    def _thawed(self, copy: Var) -> Iterator[None]:
         frozen = self._trace.frozen.pop(id(copy.value), None)
-        fill()
+        yield
         if frozen is not None:
             self._trace.frozen[id(copy.value)] = frozen
 
@@ -242,5 +246,6 @@ class Merger:
             )
             for key in keys
         ]
-        pairs = zip(keys, values, strict=True)
-        self._fill(copy, lambda: [mappings.store(trace, copy, *pair) for pair in pairs])
+        with self._thawed(copy):
+            for key, value in zip(keys, values, strict=True):
+                mappings.store(trace, copy, key, value)

@@ -37,10 +37,10 @@ def _emit(ex: Executor, text: Var, file: Var = NONE, flush: Var = FALSE) -> Var:
 def flush(ex: Executor) -> None:
     """Journal what the regions that have just ended print."""
     file, items = ex.printing_to, ex.printed.contents.all
-    for item in items if file is not None else ():
-        _journal(
-            ex, polyfills.emit_all if is_run(item) else polyfills.emit, item.symbol, file.symbol
-        )  # type: ignore[union-attr]
+    assert file is not None
+    for item in items:
+        emit = polyfills.emit_all if is_run(item) else polyfills.emit
+        _journal(ex, emit, item.symbol, file.symbol)
     items.clear()
     ex.printed.value.clear()
     ex.printing_to = None

@@ -228,7 +228,7 @@ def _name(ex: Executor, target: Any) -> str:
             for name, var in zip(frame.program.slot_names, frame.slots, strict=True):
                 if var.value is target.owner.value and type(var.value) is types.CellType:
                     return repr(name)
-    return target.name  # type: ignore[no-any-return]
+    return target.name
 
 
 # Making the node

@@ -13,7 +13,7 @@ from sot.trace.signals import Break, Stop
 from sot.trace.symbols import GRAPH, JOURNAL, Constant, Node, symbols_in
 from sot.trace.values import NONE, NULL, TENSORS
 from sot.whole import markers, regions
-from sot.whole.errors import Refusal
+from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data, on_data
 from sot.whole.trace import growing_refusal
@@ -64,13 +64,14 @@ def _load(ex: Executor, frame: Frame, slot: int) -> None:
     name = frame.program.slot_names[slot]
     if type(var.contents) is Unusable:
         raise var.contents.refusal()
-    if var is ABSENT:
-        raise Refusal("one-branch-only", f"{name!r} is bound on no path that leads here")
-    if var.symbol in ex.trace.optional and ex.trace.decided.get(var.symbol) is None:
-        if not name.startswith(markers.PREFIX):
-            is_bound = on_data(True, Node(operator.is_not, (var.symbol, None)))
-            regions.require(ex, is_bound, True, f"{name!r} is not bound")
-            ex.trace.decided[var.symbol] = True
+    if name.startswith(markers.PREFIX):
+        return
+    if var is ABSENT or var is DEAD:
+        raise OperatorFailed(f"UnboundLocalError for {name!r}")
+    if var.symbol in ex.trace.optional and (var.symbol, "bound") not in ex.trace.decided:
+        is_bound = on_data(True, Node(operator.is_not, (var.symbol, None)))
+        regions.require(ex, is_bound, True, f"{name!r} is not bound")
+        ex.trace.decided[var.symbol, "bound"] = True
 
 
 @_before(Op.IS)
@@ -106,7 +107,9 @@ def _leave(ex: Executor, frame: Frame, arg: Any) -> None:
 
 
 def refusal_for(ex: Executor, stop: Stop) -> Refusal:
-    """What would end a segment ends the whole trace."""
+    """What would end a segment ends the whole trace. The program's own errors are left to eager."""
+    if stop.code == "error" or stop.reason == "this builds the message of an error":
+        raise OperatorFailed(f"an error at {ex.place()}: {stop.reason}")
     if stop.code == "not-traced" or stop.code == "unknown-call":
         return Refusal("untraceable-call", stop.reason)
     if isinstance(stop, Break) and stop.code == "tensor-value":
@@ -115,7 +118,7 @@ def refusal_for(ex: Executor, stop: Stop) -> Refusal:
 
 
 def ensure_usable(recording: Recording) -> None:
-    """Refuse a journal that would store a variable whose paths disagree, as a closure's cell does."""
+    """Refuse a journal that stores a variable whose paths disagree, as in a closure's cell."""
     pending, seen = [*recording.effects, *symbols_in(recording.result)], set()
     while pending:
         symbol = pending.pop()

@@ -15,7 +15,7 @@ _alive: list[Any] = []
 
 
 def whole(*functions: Any, family: bool = False) -> Callable[[H], H]:
-    """Register `handler(executor, *arguments)`, or for a family `handler(function, executor, ...)`."""
+    """Register `handler(executor, *arguments)`. A family's handler first gets the function."""
 
     def decorate(handler: H) -> H:
         for function in functions:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sot import instructions
 from sot.executor import exceptions
 from sot.executor.frames import Frame
 from sot.executor.table import kind_of
@@ -17,7 +18,7 @@ from sot.ir.lowering.private import storage_identity
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break
-from sot.trace.symbols import GRAPH, JOURNAL, START, Node, Symbol, Tree
+from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Var
 from sot.whole import changes
@@ -55,11 +56,12 @@ class WholeGraph(Graph):
     """Whether copying values back undoes every such write."""
 
     def ensure_checkable(self, symbol: Symbol | None = None) -> None:
-        if isinstance(symbol, Node) and symbol.on_data:
+        # A node with no operands stands for a rank or a number of pieces, which seldom changes.
+        if isinstance(symbol, Node) and symbol.on_data and symbol.args:
             reason = "this needs the exact value of a number or size that depends on tensor values"
             raise Break("data-dependent-value", reason)
         if self.wrote_outer and not self.can_restart:
-            super().ensure_checkable(symbol)
+            super().ensure_checkable()
         self.needs_restart = self.needs_restart or self.wrote_outer
 
 
@@ -80,7 +82,7 @@ class WholeTrace(Trace):
         """Numbers whose type depends on tensor values."""
         self.optional: set[Symbol] = set()
         """Values that are None on a path that never bound them."""
-        self.decided: dict[Symbol, bool] = {}
+        self.decided: dict[Hashable, bool] = {}
         """The tests whose outcome this path knows."""
         self.sources: defaultdict[int, set[Symbol]] = defaultdict(set)
         """By a witness's storage, the outer tensors that it may stand for."""
@@ -109,6 +111,13 @@ class WholeTrace(Trace):
         if self.regions and var.symbol.stage == GRAPH:
             self.regions[-1].pinned.append((var, var.symbol))
         super()._expect(var)
+
+    def create(self, function: Callable[..., Any], *args: Var) -> Var:
+        if function is not instructions.resume_generator:
+            return super().create(function, *args)
+        # A real generator would run its clean-up code when the rehearsal drops it.
+        symbols = Constant(function), *[arg.symbol for arg in args]
+        return self.allocate((_ for _ in ()), call_form(len(args)), *symbols)
 
     def _region_after(self, var: Var) -> Region | None:
         """The open region, if the object is older than it."""

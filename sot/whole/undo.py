@@ -36,7 +36,7 @@ class Undo:
         """Remember what a write to an outer object is about to replace. `key` is `touch`'s."""
         real = var.value
         if type(key) is tuple or type(key) is str:
-            descriptor = key[0].value if type(key) is tuple else getattr(type(real), key)
+            descriptor = key[0].value if type(key) is tuple else getattr(type(real), str(key))
             mark: Hashable = id(real), id(descriptor)
             if mark not in self._steps:
                 self._steps[mark] = f".{descriptor.__name__}", var, _member(real, descriptor)

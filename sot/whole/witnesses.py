@@ -4,7 +4,10 @@ Most run on the witnesses. One that writes to an outer tensor gets a copy. One t
 effect, or that fails on values which the path may never see, runs on shapes alone.
 """
 
-from collections.abc import Callable
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from sot import private_torch
 from sot.executor import modes
 from sot.executor import tensor_table as table
 from sot.executor.tensor_table import Operation
+from sot.ir.lowering.private import FAKE_TENSOR_LOGGER
 from sot.ir.plan import map_leaves, tensors_in
 from sot.trace.values import Var
 from sot.whole import changes
@@ -49,8 +53,10 @@ def operate(
 ) -> Any:
     """`operands` are the positional arguments and then the dict of keywords."""
     *args, kwargs = operands
-    if op.custom and not _is_harmless(function):
-        trace.graph.can_restart, trace.has_diverged = False, True
+    overloads = _overloads(function) if op.custom else []
+    writes = op.custom and ("out" in kwargs or any(map(_writes, overloads)))
+    if writes or any(overload.namespace != "aten" for overload in overloads):
+        trace.graph.can_restart, trace.has_diverged = trace.graph.can_restart and not writes, True
         try:
             return _on_shapes(trace, function, args, kwargs)
         except Exception:
@@ -77,19 +83,16 @@ def operate(
     return map_leaves(lambda value: back.get(id(value), value), result) if back else result
 
 
-def _is_harmless(function: Any) -> bool:
-    """Whether an operator that is called directly is torch's own, and writes to nothing."""
-    is_packet = isinstance(function, private_torch.OperatorPacket)
-    overloads = (
-        [getattr(function, name) for name in function.overloads()] if is_packet else [function]
-    )
-    return all(
-        op.namespace == "aten"
-        and not any(
-            a.written and not (is_packet and a.name == "out") for a in private_torch.arguments(op)
-        )
-        for op in overloads
-    )
+def _overloads(function: Any) -> list[Any]:
+    """What a direct call of an operator may run, unless it is given `out`."""
+    if not isinstance(function, private_torch.OperatorPacket):
+        return [function]
+    overloads = [getattr(function, name) for name in function.overloads()]
+    return [op for op in overloads if "out" not in [a.name for a in private_torch.arguments(op)]]
+
+
+def _writes(op: Any) -> bool:
+    return any(argument.written for argument in private_torch.arguments(op))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,9 +137,24 @@ def _first_items(op: Operation, args: list[Any]) -> list[Any]:
     return [*args[:kept], *map_leaves(zero, args[kept:])]
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A fake kernel logs its failure before raising it. Here a failure is an answer."""
+    logger, thread = logging.getLogger(FAKE_TENSOR_LOGGER), threading.get_ident()
+
+    def is_foreign(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_foreign)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_foreign)
+
+
 def _on_shapes(trace: WholeTrace, function: Function, args: Any, kwargs: Any) -> Any:
     originals: dict[int, torch.Tensor] = {}
-    with private_torch.fake_tensors() as to_fake:
+    with private_torch.fake_tensors() as to_fake, _quietly():
 
         def fake(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
@@ -153,7 +171,7 @@ def _on_shapes(trace: WholeTrace, function: Function, args: Any, kwargs: Any) ->
         blank = torch.empty_strided(
             value.shape, value.stride(), dtype=value.dtype, device=value.device
         )
-        blank.untyped_storage().fill_(0)
+        blank.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         if value.requires_grad:
             trace.graph.continues_history = True
             return _copy(blank.requires_grad_())

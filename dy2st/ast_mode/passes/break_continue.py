@@ -38,7 +38,8 @@ class _Loops(syntax.Transformer):
             loop.body[-1].stops_loop = True  # type: ignore[attr-defined]
         return [assign(stop, False, loop), loop, *_Jumps(stop, None).unless_jumped(after, loop)]
 
-    visit_For = visit_While
+    def visit_For(self, node: ast.For) -> Block:
+        return self.visit_While(node)
 
 
 class _Jumps(Lowering):

@@ -46,7 +46,8 @@ class Lowering:
         return block
 
     def unless_jumped(self, block: Block, origin: ast.stmt) -> Block:
-        otherwise = [syntax.statement(syntax.marker(self.marker, origin))]
+        # Setting the flag once more lets the tracer see that it is true on this path.
+        otherwise = [syntax.assign(self.flag, syntax.marker(self.marker, origin), origin)]
         return block and [at(ast.If(syntax.negated(self.flag, origin), block, otherwise), origin)]
 
     def _compound(self, node: ast.stmt, is_protected: bool) -> Block:

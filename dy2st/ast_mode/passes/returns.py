@@ -48,6 +48,9 @@ class _Returns(Lowering):
         loop.body = _Returns(in_loop=True).block(loop.body, is_protected)
         lowered = super().loop(loop, is_protected)
         if self._in_loop:
-            leave = [syntax.statement(marker(markers.returning, loop)), at(ast.Break(), loop)]
+            leave = [
+                assign(_RETURNED, marker(markers.returning, loop), loop),
+                at(ast.Break(), loop),
+            ]
             lowered.append(at(ast.If(load(_RETURNED), leave, []), loop))
         return lowered

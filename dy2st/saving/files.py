@@ -1,0 +1,82 @@
+"""The two public functions, and the handling of the file itself."""
+
+import os
+import uuid
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dy2st.input_spec import Spec, checked_specs
+from dy2st.saving.exporting import export
+from dy2st.saving.values import translated_errors
+from dy2st.wrappers import unwrap
+
+
+def save(
+    target: Callable[..., Any],
+    path: str | os.PathLike[str],
+    input_spec: Sequence[Spec] | None = None,
+) -> None:
+    """Write a module, method or function to a file that `torch.export.load` opens.
+
+    `input_spec` defaults to the one that the target was wrapped with. The target does not run and
+    is not changed. If anything fails, a file that is already at `path` stays as it is.
+    """
+    if isinstance(target, type) or not callable(target):
+        raise TypeError(f"save() takes a module, a method or a function, not {target!r}.")
+    destination = Path(os.path.realpath(path))
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
+    if destination.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder.")
+    function, options = unwrap(target.forward if isinstance(target, nn.Module) else target)
+    specs = options.input_spec if input_spec is None else checked_specs(input_spec)
+    if specs is None:
+        raise TypeError("save() needs an input_spec, since the target was not wrapped with one.")
+    program = export(target if isinstance(target, nn.Module) else function, function, specs)
+    temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            with translated_errors():
+                torch.export.save(program, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if destination.exists():
+            temporary.chmod(destination.stat().st_mode)
+        temporary.replace(destination)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> nn.Module:
+    """Return the module in a `.pt2` file. Like `torch.load`, it is for files that you trust."""
+    with open(os.fspath(path), "rb") as file:
+        _ensure_whole(file, path)
+        file.seek(0)
+        try:
+            return torch.export.load(file).module()
+        except Exception as error:
+            raise ValueError(
+                f"torch {torch.__version__} cannot read the program in {path}. It may come from "
+                "a newer torch, or use an operator that this process has not registered."
+            ) from error
+
+
+def _ensure_whole(file: Any, path: object) -> None:
+    is_archive = file.read(2) == b"PK"
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names, damaged = archive.namelist(), archive.testzip()
+            if names and archive.infolist()[0].header_offset:
+                raise EOFError  # What is left ends in an archive that was stored inside this one.
+    except (zipfile.BadZipFile, EOFError):
+        problem = "is truncated or damaged" if is_archive else "is not a .pt2 file"
+        raise ValueError(f"{path} {problem}.") from None
+    if damaged is not None:
+        raise ValueError(f"{path} is damaged: the checksum of {damaged} is wrong.")
+    if not any(name.endswith("/archive_format") for name in names):
+        raise ValueError(f"{path} is not a .pt2 file. If torch.save wrote it, use torch.load.")
