@@ -22,8 +22,8 @@ from sot.trace.symbols import Constant, Symbol
 from sot.trace.trace import living
 from sot.trace.values import DONE, Var, literal
 
-# These run no Python code and issue no warning, so nothing would see their stub frames.
-_UNOBSERVED = ("tensor-branch", "tensor-value")
+# These run none of the user's code, so nothing would see their stub frames.
+_UNOBSERVED = ("tensor-branch", "tensor-value", "failure-after-write")
 
 
 class Arrival(IntEnum):

@@ -26,6 +26,7 @@ from sot.executor.iterators import direct_items, ensure_iterable, start
 from sot.executor.pure import pure
 from sot.executor.sequences import items_of, make_tuple
 from sot.executor.table import Executor, Result, native, native_family, register, unsupported
+from sot.executor.tensor_guards import facts_of
 from sot.instructions import semantics
 from sot.trace.signals import Break
 from sot.trace.symbols import START, Constant, Symbol
@@ -64,6 +65,20 @@ def _has_torch_function(ex: Executor, values: Var) -> Var:
     if items is None:
         raise unsupported("looking for __torch_function__ in this")
     return modes.has_torch_function(ex, *items)
+
+
+@native(modes.parse_to)
+def _parse_to(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
+    return pure(ex.trace, modes.parse_to, args, kwargs)
+
+
+@native(modes.can_share_data)
+def _can_share_data(ex: Executor, tensor: Var, other: Var) -> Var:
+    for var in (tensor, other):
+        if ex.trace.use(var) not in TENSORS:
+            raise unsupported("comparing the kinds of these tensors")
+        facts_of(ex.trace, var)
+    return literal(modes.can_share_data(tensor.value, other.value))
 
 
 # Callables

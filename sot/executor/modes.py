@@ -15,6 +15,8 @@ _C: Any = torch._C
 any_has_torch_function = _C._has_torch_function
 group_tensors = _C._group_tensors_by_device_and_dtype
 is_profiling = _C._autograd._profiler_enabled
+parse_to = _C._nn._parse_to
+can_share_data = torch._has_compatible_shallow_copy_type
 shares_storage = _C._is_alias_of
 
 _SWITCHES: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -10,6 +10,7 @@ import torch
 
 from sot.executor import tensor_attributes
 from sot.executor.fields import instance_dict, member, namespace_of, set_member
+from sot.executor.identity import same
 from sot.executor.sequences import item_at
 from sot.executor.table import Executor, kind_of, unsupported
 from sot.trace.symbols import Constant
@@ -69,7 +70,7 @@ def read(ex: Executor, owner: Var, descriptor: Var) -> Var | None:
     trace, kind = ex.trace, type(owner.value)
     name, home = descriptor.value.__name__, descriptor.value.__objclass__
     slot = _slot_key(ex, descriptor)
-    if slot is not None:
+    if slot is not None and kind not in TENSORS:
         return member(trace, owner, descriptor, slot)
     if name == "__class__":
         return trace.type_of(owner)
@@ -125,6 +126,9 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
         set_member(trace, owner, descriptor, key, value)
         return
     if type(owner.value) in TENSORS and value is not None:
+        # `Module.to` assigns each parameter its own data if it has nothing to convert.
+        if name == "data" and value.value is owner.value and same(trace, owner, value):
+            return
         tensor_attributes.write(ex, owner, name, value)
         return
     accepted = _WRITABLE.get((descriptor.value.__objclass__, name))
