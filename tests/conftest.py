@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["pytester"]
+
 # Set in the environment so that it reaches subprocesses, and a test's own guard overrides it.
 os.environ["STRICT_MODE"] = "1"
 

@@ -3,32 +3,43 @@
 import cmath
 import functools
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 _Pairs = Iterator[tuple[Any, Any, str]]
 _SEQUENCES = (list, tuple, deque)
+_MUTABLE = (list, dict, set, deque, bytearray, torch.Tensor, torch.nn.Module)
 _BY_EQUALITY = (int, str, bytes, set, frozenset, ModuleType)
 _HALF_TOLERANCES = (2e-2, 1e-2)
 _HIDDEN_ATTRIBUTES: dict[type, tuple[str, ...]] = {
-    BaseException: ("__cause__", "__context__"),
+    BaseException: ("__cause__", "__context__", "__suppress_context__"),
+    BaseExceptionGroup: ("exceptions",),
     MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__name__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
 }
 
 
 class Comparison:
-    """Compares types, structure and values, and looks inside objects."""
+    """Compares types, structure, values and aliasing, and looks inside objects."""
 
     def __init__(self, rtol: float, atol: float) -> None:
         self._rtol, self._atol = rtol, atol
         # Holding the pairs keeps their ids from being reused.
         self._seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._first_paths: tuple[dict[int, str], dict[int, str]] = {}, {}
+        self._storage_paths: tuple[dict[int, str], dict[int, str]] = {}, {}
+        self.tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        """Each pair of tensors that was met, after its path."""
+
+    def afresh(self) -> "Comparison":
+        return Comparison(self._rtol, self._atol)
 
     def difference(self, got: Any, want: Any, path: str) -> str | None:
         if got is want or (id(got), id(want)) in self._seen:
@@ -36,12 +47,26 @@ class Comparison:
         self._seen[id(got), id(want)] = got, want
         if _name(type(got)) != _name(type(want)):
             return f"{path} is of type {type(got).__name__}, but eager's is {type(want).__name__}"
-        if problem := self._own_difference(got, want):
+        if problem := self._own_difference(got, want) or self._alias_difference(got, want, path):
             return f"{path} {problem}"
+        if isinstance(want, torch.Tensor):
+            self.tensors.append((path, got, want))
         for one, other, step in _parts(got, want):
             if found := self.difference(one, other, path + step):
                 return found
         return None
+
+    def _alias_difference(self, got: Any, want: Any, path: str) -> str | None:
+        """A later write would show which mutable objects are one, and which share memory."""
+        if not isinstance(want, _MUTABLE) and (callable(want) or not hasattr(want, "__dict__")):
+            return None
+        found = _sharing(self._first_paths, (id(got), id(want)), path, "the same object as")
+        if found or not isinstance(want, torch.Tensor):
+            return found
+        addresses = _address(got), _address(want)
+        if not all(addresses):
+            return None
+        return _sharing(self._storage_paths, addresses, path, "in the same memory as")
 
     def _own_difference(self, got: Any, want: Any) -> str | None:
         numpy = sys.modules.get("numpy")
@@ -59,6 +84,8 @@ class Comparison:
             return _unequal("has length", len(got), len(want))
         if isinstance(want, BaseException):
             return _unequal("says", str(got), str(want))
+        if isinstance(want, weakref.ref):  # A deep copy leaves it pointing at the original.
+            return None
         if isinstance(want, type | FunctionType):
             return _unequal("is", _name(got), _name(want))
         has_equality = type(want).__eq__ is not object.__eq__
@@ -73,10 +100,36 @@ class Comparison:
         elif not (want.is_floating_point() or want.is_complex()):
             rtol = atol = 0
         try:
-            torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+            if not _is_identical(got, want):
+                torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
         except AssertionError as error:
             return f"differs from eager's: {error}"
         return _unequal("has requires_grad", got.requires_grad, want.requires_grad)
+
+
+def _is_identical(got: torch.Tensor, want: torch.Tensor) -> bool:
+    """The usual case, at a fraction of the cost of `assert_close`."""
+    plain = all(t.is_cpu and t.layout is torch.strided and not t.is_nested for t in (got, want))
+    return plain and got.dtype is want.dtype and torch.equal(got, want)
+
+
+def _sharing(
+    paths: tuple[dict[int, str], dict[int, str]], keys: tuple[int, int], path: str, how: str
+) -> str | None:
+    ours, theirs = (first.setdefault(key, path) for first, key in zip(paths, keys, strict=True))
+    if ours == theirs:
+        return None
+    if ours == path:
+        return f"is not {how} {theirs}, but eager's is"
+    return f"is {how} {ours}, but eager's is not"
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Zero for a tensor that has no memory of its own to compare."""
+    try:
+        return tensor.untyped_storage().data_ptr() if tensor.numel() else 0
+    except (NotImplementedError, RuntimeError):
+        return 0
 
 
 def _parts(got: Any, want: Any) -> _Pairs:

@@ -1,94 +1,100 @@
-"""The test matrix: the modes, the state that each one runs in, and one test per cell."""
+"""The metaclass that turns each test of a `unittest` class into one test per cell."""
 
-import enum
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import inspect
+import unittest
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import sot
-
-T = TypeVar("T")
-
-
-class ToStaticMode(enum.Flag):
-    """How a cell traces. `SOT` compiles every graph; `SOT_MGS10` has the default threshold."""
-
-    SOT = enum.auto()
-    SOT_MGS10 = enum.auto()
+from dy2st.testing.cells import CELLS, Cell, require_compiled_code, running_cell
+from dy2st.testing.choices import cells_to_collect, choice_of
 
 
-_MIN_GRAPH_SIZES = {ToStaticMode.SOT: 0, ToStaticMode.SOT_MGS10: 10}
-_EVERY_MODE = ~ToStaticMode(0)
+class Origin(NamedTuple):
+    """What a generated test was made from."""
 
-
-def cell_name(mode: ToStaticMode) -> str:
-    return str(mode.name).lower()
-
-
-@contextmanager
-def cell(mode: ToStaticMode) -> Iterator[None]:
-    """Start from an empty cache, under the mode's flags."""
-    sot.OpcodeExecutorCache().clear()
-    with sot.min_graph_size_guard(_MIN_GRAPH_SIZES[mode]):
-        yield
-
-
-def set_to_static_mode(modes: ToStaticMode) -> Callable[[T], T]:
-    """Run a test, or a class's tests, in these modes only. A test's own choice comes first."""
-    if not isinstance(modes, ToStaticMode) or not modes:
-        raise ValueError(f"set_to_static_mode() needs at least one ToStaticMode, not {modes!r}.")
-
-    def mark(target: Any) -> Any:
-        target._to_static_modes = modes
-        return target
-
-    return mark
+    name: str
+    cell: Cell
 
 
 class Dy2StTestMeta(type):
-    """Gives a class one test `test_x__<mode>` per mode in place of each `test_x`.
+    """Gives a class one test `test_x__<mode>_<ir>` per cell in place of each `test_x`.
 
-    Test loaders go by `dir`, so `test_x` is hidden there and stays callable through `super()`.
+    Test loaders go by `dir`, which lists only the chosen cells. So a class decorator can still
+    change the choice, and `test_x` stays callable through `super()`.
     """
 
-    def __init__(cls, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(cls, name: str, bases: tuple[type, ...], *args: Any, **kwargs: Any) -> None:
+        super().__init__(name, bases, *args, **kwargs)
         # Inherited tests are expanded again: they may come from a plain mixin.
-        for name in filter(_is_test_name, type.__dir__(cls)):
-            test = getattr(cls, name)
-            if callable(test) and not hasattr(test, "_cell"):
-                for mode in ToStaticMode:
-                    setattr(cls, f"{name}__{cell_name(mode)}", _cell_test(test, name, mode))
+        for test in cls._written_tests():
+            for cell in CELLS:
+                setattr(cls, f"{test}__{cell}", _cell_test(getattr(cls, test), Origin(test, cell)))
+        if issubclass(cls, unittest.TestCase):
+            for runner in ("run", "debug"):
+                if not hasattr(getattr(cls, runner), "_opens_cell"):
+                    setattr(cls, runner, _inside_cell(getattr(cls, runner)))
+        cls.require_cells()
 
     def __dir__(cls) -> list[str]:
-        return [name for name in type.__dir__(cls) if not _is_test_name(name) or _runs(cls, name)]
+        others = [name for name in type.__dir__(cls) if not _is_test(cls, name)]
+        return others + [
+            f"{test}__{cell}"
+            for test in cls._written_tests()
+            for cell in cells_to_collect(choice_of(getattr(cls, test), cls))
+        ]
+
+    def require_cells(cls) -> None:
+        for test in cls._written_tests():
+            choice_of(getattr(cls, test), cls).require_cells(f"{cls.__name__}.{test}")
+
+    def _written_tests(cls) -> list[str]:
+        tests = [name for name in sorted(type.__dir__(cls)) if _is_test(cls, name)]
+        return [name for name in tests if origin_of(getattr(cls, name)) is None]
 
 
-def _is_test_name(name: str) -> bool:
-    return name.startswith("test")
+def _is_test(cls: type, name: str) -> bool:
+    return name.startswith("test") and callable(getattr(cls, name))
 
 
-def _runs(cls: type, name: str) -> bool:
-    member = getattr(cls, name)
-    if not hasattr(member, "_cell"):
-        return not callable(member)
-    origin, mode = member._cell
-    test = getattr(cls, origin)
-    modes = getattr(test, "_to_static_modes", getattr(cls, "_to_static_modes", _EVERY_MODE))
-    return callable(test) and mode in modes
+def origin_of(test: object) -> Origin | None:
+    return getattr(test, "_dy2st_origin", None)
 
 
-def _cell_test(test: Callable[..., Any], name: str, mode: ToStaticMode) -> Callable[..., Any]:
+def _cell_test(test: Callable[..., Any], origin: Origin) -> Callable[..., Any]:
+    if inspect.iscoroutinefunction(test):
+        raise TypeError(f"{origin.name} is a coroutine, which cannot run on the matrix.")
+
     @functools.wraps(test)  # This carries skips, expected failures and pytest's marks.
     def run(self: object, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self, name)(*args, **kwargs)
+        __tracebackhide__ = True
+        if running_cell() != origin.cell:
+            with origin.cell.running(choice_of(test, type(self)).allows_uncompiled):
+                return run(self, *args, **kwargs)
+        result = getattr(self, origin.name)(*args, **kwargs)
+        require_compiled_code()
+        return result
 
-    run.__name__ = f"{name}__{cell_name(mode)}"
-    run._cell = name, mode  # type: ignore[attr-defined]
+    run.__name__ = f"{origin.name}__{origin.cell}"
+    run._dy2st_origin = origin  # type: ignore[attr-defined]
     return run
 
 
-def mode_of(test: object) -> ToStaticMode:
-    """The mode of a cell's test. A test that is run by its plain name gets the first mode."""
-    return getattr(test, "_cell", (None, ToStaticMode.SOT))[1]
+def cell_of(case: unittest.TestCase) -> Cell:
+    """A test that is run by its plain name gets the first of its cells."""
+    test = getattr(case, case._testMethodName, None)
+    origin = origin_of(test)
+    return origin.cell if origin else (choice_of(test, type(case)).cells() or CELLS)[0]
+
+
+def _inside_cell(runner: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `setUp`, the test, `tearDown` and the clean-ups share one cell."""
+
+    @functools.wraps(runner)
+    def run(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
+        choice = choice_of(getattr(self, self._testMethodName, None), type(self))
+        with cell_of(self).running(choice.allows_uncompiled):
+            return runner(self, *args, **kwargs)
+
+    run._opens_cell = True  # type: ignore[attr-defined]
+    return run

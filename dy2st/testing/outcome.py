@@ -20,6 +20,7 @@ _MOST_YIELDS = 1000
 @dataclass
 class Outcome:
     arguments: tuple[Any, ...]
+    target: Any = None
     result: Any = None
     error: Exception | None = None
     printed: str = ""
@@ -33,6 +34,7 @@ class Outcome:
             ("exception", self.error, eager.error),
             ("result", self.result, eager.result),
             ("arguments", self.arguments, eager.arguments),
+            ("target", self.target, eager.target),
             ("printed text", self.printed, eager.printed),
             ("next random number", self.next_random, eager.next_random),
         )
@@ -70,7 +72,10 @@ def _seeded(seed: int) -> Iterator[dict[str, Callable[[], object]]]:
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         restore.enter_context(torch.random.fork_rng(devices=gpus))
         restore.callback(random.setstate, random.getstate())
-        torch.manual_seed(seed)
+        # `torch.manual_seed` formats a traceback for each absent device, which takes milliseconds.
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(seed)
         random.seed(seed)
         if gpus:
             draws["cuda"] = lambda: int(torch.randint(2**31, (), device="cuda"))

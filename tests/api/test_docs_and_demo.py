@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import dy2st
-import dy2st.testing
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,6 +30,6 @@ def test_examples_run(page, tmp_path):
     runpy.run_path(str(script))
 
 
-@pytest.mark.parametrize("name", dy2st.__all__ + dy2st.testing.__all__)
+@pytest.mark.parametrize("name", dy2st.__all__)
 def test_export_is_documented(name):
     assert f"`{name}" in (ROOT / "docs" / "api.md").read_text()

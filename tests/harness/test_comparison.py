@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+import sot
 from dy2st import not_to_static
-from dy2st.testing import Dy2StTestBase, ToStaticMode, set_to_static_mode
+from dy2st.testing import Dy2StTestBase, ToStaticMode, set_to_static_mode, test_sot_only
 from dy2st.testing.compare import Comparison
 from sot.flags import ENABLE_TO_STATIC
 
@@ -31,6 +32,7 @@ class Counter(nn.Module):
         return self.total.add_(x) * 2
 
 
+@test_sot_only
 class TestAgreement(Dy2StTestBase):
     def test_effects_and_errors(self):
         def noisy(x, log):
@@ -64,8 +66,9 @@ class TestDisagreement(Dy2StTestBase):
         def faulty(x):
             return fault(x) if ENABLE_TO_STATIC.get() else None
 
-        with pytest.raises(AssertionError, match=rf"\[sot\] call 1 of 3: {message}"):
+        with pytest.raises(AssertionError, match=rf"\[sot_legacy_ir\] call 1 of 3: {message}"):
             self.assert_same_as_eager(lambda x: (x + 1, faulty(x))[0], inputs=INPUTS)
+        self.assert_same_as_eager(torch.sin, inputs=INPUTS)
 
     def test_exception(self):
         self.check(lambda x: 1 / 0, "raised ZeroDivisionError.*but eager returned")
@@ -86,8 +89,51 @@ class TestDisagreement(Dy2StTestBase):
         with pytest.raises(AssertionError, match="call 2 of 3: result differs"):
             self.assert_same_as_eager(lambda x: x.sin(), inputs=INPUTS, backend=shifted)
 
+    def test_wrong_gradient(self):
+        def steeper(graph, example_inputs):
+            return lambda *inputs: [2 * y - y.detach() for y in graph(*inputs)]
+
+        layer, leaves = nn.Linear(3, 1), [x.clone().requires_grad_() for x in INPUTS]
+        for target, inputs, source in (
+            (torch.sin, leaves, r"arguments\[0\]"),
+            (layer, INPUTS, r"target._parameters\['weight'\]"),
+            (lambda x: layer(x), INPUTS, "a shared tensor of shape"),
+        ):
+            with pytest.raises(AssertionError, match=f"of 3: the gradient of {source}"):
+                self.assert_same_as_eager(target, inputs, backend=steeper)
+        assert layer.weight.grad is None
+
+    def test_result_that_a_later_call_overwrites(self):
+        def reusing(graph, example_inputs):
+            buffer = torch.empty(3)
+            return lambda *inputs: [buffer.copy_(y) for y in graph(*inputs)]
+
+        with pytest.raises(AssertionError, match="after the last call: result 2 differs"):
+            self.assert_same_as_eager(torch.sin, INPUTS, backend=reusing)
+
+    def test_errors_must_be_expected(self):
+        def program(x):
+            raise KeyError(x + 1)
+
+        self.assert_same_as_eager(program, INPUTS, raises=LookupError)
+        for raises in (None, ValueError):
+            with pytest.raises(AssertionError, match="eager raised KeyError"):
+                self.assert_same_as_eager(program, INPUTS, raises=raises)
+        with pytest.raises(AssertionError, match="no call raised"):
+            self.assert_same_as_eager(torch.sin, INPUTS, raises=KeyError)
+
+    def test_no_inputs(self):
+        with pytest.raises(ValueError, match="needs inputs"):
+            self.assert_same_as_eager(torch.sin, [])
+
+    def test_switched_off(self):
+        with sot.enable_to_static_guard(False):
+            with pytest.raises(AssertionError, match="Nothing was traced"):
+                self.assert_same_as_eager(torch.sin, INPUTS)
+
     def test_no_hit(self):
-        with pytest.raises(AssertionError, match="no cached segment was hit"):
+        self.assert_same_as_eager(torch.sin, INPUTS)
+        with pytest.raises(AssertionError, match="no compiled code ran"):
             self.assert_same_as_eager(lambda x: x + 1, inputs=INPUTS[:1])
 
 
@@ -95,6 +141,10 @@ def caused_by(cause):
     error = ValueError("outer")
     error.__cause__ = cause
     return error
+
+
+def twice(value, again):
+    return [value, again(value)]
 
 
 def with_grad(value):
@@ -118,6 +168,10 @@ def with_grad(value):
         (lambda v: numpy.ones(1, v), "f4", "f8", "it has dtype"),
         (KeyError, "a", "b", "it says"),
         (caused_by, KeyError(), None, "it.__cause__ is of type KeyError"),
+        (lambda f: twice([], f), list, lambda v: v, "it[1] is not the same object as it[0]"),
+        (lambda f: twice([], f), lambda v: v, list, "it[1] is the same object as it[0]"),
+        (lambda f: twice(torch.ones(1), f), torch.clone, torch.detach, "it[1] is not in the same"),
+        (lambda v: ExceptionGroup("g", [v()]), KeyError, OSError, "it.exceptions[0] is of type"),
         (slice, 1, 2, "it.stop is 1"),
         (range, 1, 2, "it is range(0, 1)"),
     ],

@@ -1,0 +1,1 @@
+"""The tests of `dy2st.testing` and of its pytest plugin."""
