@@ -1,0 +1,1 @@
+"""A course in what the tracer does, from arithmetic to generators. `course.py` has the notation."""
