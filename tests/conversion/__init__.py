@@ -1,0 +1,1 @@
+"""What a conversion must preserve, in every mode and on every IR."""
