@@ -136,6 +136,7 @@ class Walk:
 
     UNCHECKED: ClassVar[int] = -1
     ENDED: ClassVar[int] = -2
+    STEP: ClassVar[str] = "next({0}, None)"
 
     part: str
     container: Var

@@ -235,7 +235,8 @@ def _advance_walk(trace: Trace, walk: Walk) -> Var:
         walk.index = compute(trace, operator.add, walk.index, _ONE)
     else:
         walk.version = Walk.ENDED
-    trace.mutate(next, walk.real, NONE)
+    next(walk.real.value, None)
+    trace.write(walk.real, Walk.STEP)
     return item
 
 

@@ -143,9 +143,11 @@ def item_at(trace: Trace, var: Var, index: Var) -> Var:
     free = not trace.settle(index) and index.symbol.stage == START
     if free and within and not var.fresh and not items.version:
         form = _form(var, "{0}[{1}]", "__getitem__({0}, {1})")
-        return trace.require(
+        item = trace.require(
             base.__getitem__(var.value, index.value), form, var.symbol, index.symbol
         )
+        trace.history.expect_change(item.symbol.path)
+        return item
     position = trace.pin(index)
     if items.all is None and within:
         if not items.version:

@@ -196,7 +196,7 @@ def opaque(value):
 
 def fuel():
     tank.append(0)
-    return len(tank) % 4
+    return len(tank) % 4 and len(tank) < 200
 
 def describe(error):
     linked = [describe(e) for e in (error.__cause__, error.__context__) if e is not None]
