@@ -92,6 +92,17 @@ backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_
 backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
+def next_sequence_number() -> int:
+    """What the next autograd node that this thread makes will be numbered."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_sequence_number() -> int | None:
+    """The number of the autograd node whose backward this thread is in."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
     """Whether the running backward pass wants a gradient for this autograd node."""
     try:

@@ -179,6 +179,14 @@ def test_the_pool_is_shared_and_goes_with_its_last_graph(mock, device):
     assert "begin graph4 in pool1" in mock.log
 
 
+def test_a_training_forward_has_a_pool_of_its_own(mock, device):
+    kept = [device.capture(nothing, [], own_pool) for own_pool in (False, True, True, False)]
+    begun = [line.split()[-1] for line in mock.log if line.startswith("begin")]
+    assert begun == ["pool0", "pool0", "pool1", "pool2", "pool0"]
+    del kept[1]
+    assert mock.log[-1] == "reset graph2"
+
+
 def test_a_failure_ends_the_capture_and_retires_the_pool(mock, device):
     kept = device.capture(nothing, [])
     with pytest.raises(Refused, match="called a synchronizing"):

@@ -61,6 +61,11 @@ def _assigned(x, index, value):
     return x
 
 
+def _attention_for_training(x):
+    heads, op = x[None, None], torch.ops.aten._scaled_dot_product_efficient_attention.default
+    return call(op, heads, heads, heads, None, True)[0]
+
+
 library = torch.library.Library("dy2st_partition", "DEF")
 library.define("twice(Tensor x) -> Tensor")
 library.impl("twice", lambda x: x * 2, "Meta")
@@ -75,6 +80,7 @@ UNCAPTURABLE = {
     "a checked factorisation": ("uncapturable", lambda x, mask, host, f: torch.linalg.inv(x)),
     "sampling": ("uncapturable", lambda x, mask, host, f: x.multinomial(1)),
     "a custom operator": ("unknown-operator", lambda x, *_: torch.ops.dy2st_partition.twice(x)),
+    "a saved seed": ("uncapturable", lambda x, *_: _attention_for_training(x)),
     "a changing bound": ("changing-float", lambda x, mask, host, f: x.clamp(max=f)),
     "a changing exponent": ("changing-float", lambda x, mask, host, f: x**f),
 }

@@ -93,10 +93,12 @@ def test_what_a_backward_pass_tells_its_nodes():
         def backward(ctx, gradient):
             reached = [private_torch.backward_reaches(node) for node, _ in ctx.next_functions]
             facts = private_torch.backward_reaches_all(), private_torch.backward_keeps_graph()
+            assert private_torch.running_sequence_number() == number
             seen.append((private_torch.current_backward(), *facts, reached))
             return gradient, gradient
 
     x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    number = private_torch.next_sequence_number()
     total = private_torch.bare_apply(Spy)(x, y)
     torch.autograd.grad(total, x, retain_graph=True)
     total.backward()

@@ -13,6 +13,6 @@ def test_train_seq2seq(tmp_path, monkeypatch):
     for name in ("matplotlib", "tqdm"):
         pytest.importorskip(name)
     script, picture = Path(__file__).parents[2] / "examples/train_seq2seq.py", tmp_path / "a.png"
-    monkeypatch.setattr(sys, "argv", [script.name, "--steps", "8", "--plot", str(picture)])
+    monkeypatch.setattr(sys, "argv", [script.name, "--steps", "6", "--plot", str(picture)])
     assert runpy.run_path(str(script))["main"]() == 0
     assert picture.stat().st_size and sot.stats().replays

@@ -29,14 +29,14 @@ WRONG, NAN, REFUSED = "not (equal|close)", "nan", "capture-failed"
 
 @bug("accumulation", WRONG)
 def no_output_clone(patch, gpu):
-    clone = graphs._clone
-    patch.setattr(graphs, "_clone", lambda t: t if torch.is_grad_enabled() else clone(t))
+    clone = graphs._clones
+    patch.setattr(graphs, "_clones", lambda t: t if torch.is_grad_enabled() else clone(t))
 
 
 @bug("kept_gradients", WRONG)
 def no_gradient_clone(patch, gpu):
-    clone = graphs._clone
-    patch.setattr(graphs, "_clone", lambda t: clone(t) if torch.is_grad_enabled() else t)
+    clone = graphs._clones
+    patch.setattr(graphs, "_clones", lambda t: clone(t) if torch.is_grad_enabled() else t)
 
 
 @bug("several_forwards", WRONG)

@@ -31,7 +31,7 @@ def _assign(x, y):
 def _slope(x, y):
     point = x.detach().clone()
     call("requires_grad_", point)
-    return call(torch.autograd.grad, (point * y).sin().sum(), point, create_graph=True)[0]
+    return call(torch.autograd.grad, (point * y.clone()).sin().sum(), point, create_graph=True)[0]
 
 
 OPERATIONS = [

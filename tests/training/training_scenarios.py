@@ -118,7 +118,7 @@ def batch_norm_and_dropout(wrap):
     return train(model, wrap(model), lambda: torch.randn(2, 2, 6, 6))
 
 
-@scenario()
+@scenario("uncapturable")
 def attention(wrap):
     model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.2, batch_first=True)
     return train(model, wrap(model), lambda: torch.randn(2, 3, 4))
@@ -440,11 +440,12 @@ def batched_gradients(wrap):
     return seen, torch.vmap(partial(grad, run(x), x, retain_graph=True))(seeds)
 
 
-@scenario("tensor-kind")
+@scenario("tensor-kind", "gradient", replays=8)
 def sparse_gradient(wrap):
     table = nn.Embedding(5, 2, sparse=True)
     run = wrap(lambda index: table(index).sin().sum())
-    return [grad(run(torch.randint(5, (3,))), table.weight)[0].to_dense() for _ in range(TURNS)]
+    losses = (run(torch.randint(5, (3,))) for _ in range(2 * TURNS))
+    return [grad(loss, table.weight)[0].to_dense() for loss in losses]
 
 
 @scenario()

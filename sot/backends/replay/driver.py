@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch.fx import Node
 
 from sot import flags
 from sot.ir.plan import Kernel, Plan
@@ -25,6 +26,14 @@ class Refused(Exception):
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
         self.refusal = Refusal(code, reason)
+
+
+class Unreplayable(Exception):
+    """These nodes have turned out to need eager. Nothing of the call has taken effect."""
+
+    def __init__(self, refusals: dict[Node, Refusal]) -> None:
+        super().__init__()
+        self.refusals = refusals
 
 
 def refusal_for(error: Exception) -> Refusal:

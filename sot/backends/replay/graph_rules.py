@@ -39,8 +39,7 @@ CAPTURABLE = names("""
 """) | names("""
     convolution_backward _cudnn_rnn_backward mkldnn_rnn_layer_backward
     _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward
-    _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
-    _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward
     _scaled_dot_product_flash_attention_for_cpu_backward
     native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
     cudnn_batch_norm_backward _fused_rms_norm_backward _weight_norm_interface_backward
@@ -76,6 +75,9 @@ def objection(kernel: Kernel, plan: Plan) -> Refusal | None:
         return Refusal("host-read", "writing through a mask counts its elements on the host")
     if name == "_cudnn_rnn" and arguments["dropout"] and arguments["train"]:
         return Refusal("uncapturable", "cuDNN keeps its own random state for dropout")
+    if name == "_scaled_dot_product_efficient_attention" and arguments["compute_log_sumexp"]:
+        # Its backward takes the seed from the host outside a capture, and from the device inside.
+        return Refusal("uncapturable", "efficient attention saves a seed on the host for training")
     if name == "topk" and torch.version.hip:
         return Refusal("uncapturable", "topk cannot be captured on ROCm")
     banned = torch.Tag.cudagraph_unsafe in op.tags

@@ -74,7 +74,7 @@ class GraphDriver:
         return self.device.warm_up(function)
 
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
-        copied = [b for b in _read_inputs(plan) if not _is_static(plan, b, static)]
+        copied = [b for b, at in _read_inputs(plan).items() if not all(static[i] for i in at)]
         nbytes = sum(plan.buffers[buffer].nbytes for buffer in (*copied, *plan.bases))
         saved = len(plan.kernels) - len(plan.bases) - bool(copied) - nbytes / _BYTES_PER_LAUNCH
         return saved >= _FEWEST_SAVED_LAUNCHES
@@ -106,12 +106,17 @@ class GraphReplay:
         self._plan = self._numbers.plan
         self._lent = [buffer in plan.lent for buffer in plan.bases]
         self._kernels, self._outputs = kernel_function(self._plan), output_function(plan)
-        read, self._written = _read_inputs(plan), plan.written()
-        self._members = {b: _members(plan, b) for b in read}
-        for buffer, positions in self._members.items():
-            if buffer in self._written and len(positions) > 1:
+        self._members, self._written = _read_inputs(plan), plan.written()
+        self._extents = [
+            (positions[0], buffer.root.offset * buffer.dtype.itemsize, buffer.nbytes, index)
+            for index, positions in self._members.items()
+            if (buffer := plan.buffers[index]).length
+        ]
+        """For each: its first tensor, the bytes before that one's start, and its size."""
+        for index, positions in self._members.items():
+            if index in self._written and len(positions) > 1:
                 raise Refused("aliased-inputs", "an input that is written shares its memory")
-        self._bound = [b for b in read if _is_static(plan, b, static)]
+        self._bound = [b for b, at in self._members.items() if all(static[i] for i in at)]
         self._copied: dict[int, torch.Tensor] = {}
         """By input position: its stand-in at a fixed address."""
         self._captures: dict[tuple[int, ...], list[_Capture]] = {}
@@ -124,7 +129,7 @@ class GraphReplay:
         self._fixed_nbytes = footprint(plan) + (0 if plan.lent else temporaries)
         self._graph_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
         self._graph_nbytes += temporaries if plan.lent else 0
-        self._copy_in([b for b in read if b not in self._bound])
+        self._copy_in(sorted(self._members.keys() - self._bound))
 
     @property
     def nbytes(self) -> int:
@@ -158,7 +163,9 @@ class GraphReplay:
             if self._plan.input_view(position).buffer in self._written:
                 theirs.copy_(mine)
         marks = zip(capture.roots, self._lent, strict=True)
-        roots = [root if is_lent else _clone(root) for root, is_lent in marks]
+        clones = iter(_clones([root for root, is_lent in marks if not is_lent]))
+        marks = zip(capture.roots, self._lent, strict=True)
+        roots = [root if is_lent else next(clones) for root, is_lent in marks]
         if self._plan.lent:
             first = self._lent.index(True)
             roots[first] = roots[first].detach()
@@ -180,13 +187,7 @@ class GraphReplay:
                 return False
         if not self._written or not self._copied:
             return True
-        spans = {b: self._span(b, tensors) for b in self._members}
-        overlap = any(
-            spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]
-            for a in self._written
-            for b in (spans if a not in self._bound else spans.keys() - self._bound)
-            if a != b
-        )
+        overlap = self._copy_hides_a_write(tensors)
         if overlap:
             self._note("aliased-inputs", "an input that is written shares its memory")
         return not overlap
@@ -195,11 +196,16 @@ class GraphReplay:
         places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
         report(Refusal(code, reason), next(places, None))
 
-    def _span(self, index: int, tensors: Tensors) -> tuple[int, int]:
-        buffer = self._plan.buffers[index]
-        first = tensors[self._members[index][0]].data_ptr()
-        start = first - buffer.root.offset * buffer.dtype.itemsize
-        return start, start + buffer.nbytes
+    def _copy_hides_a_write(self, tensors: Tensors) -> bool:
+        spans = sorted([(tensors[at].data_ptr() - lead, n, b) for at, lead, n, b in self._extents])
+        reach = 0
+        for index, (start, nbytes, buffer) in enumerate(spans):
+            for before, length, other in spans[:index] if start < reach else ():
+                is_copied = buffer not in self._bound or other not in self._bound
+                if start < before + length and is_copied and self._written & {buffer, other}:
+                    return True
+            reach = max(reach, start + nbytes)
+        return False
 
     def _capture(self, tensors: Tensors) -> _Capture | None:
         self._copy_what_moves()
@@ -275,21 +281,22 @@ def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         raise Refused("budget", "there is no memory for a graph's input buffers") from None
 
 
-def _clone(root: torch.Tensor) -> torch.Tensor:
-    return root.new_empty_strided(root.shape, root.stride()).copy_(root)
+def _clones(roots: Tensors) -> Tensors:
+    """A backward pass has a result for each parameter, so one call copies them all."""
+    clones = [root.new_empty_strided(root.shape, root.stride()) for root in roots]
+    if clones:
+        private_torch.foreach_copy(clones, roots)
+    return clones
 
 
-def _read_inputs(plan: Plan) -> list[int]:
+def _read_inputs(plan: Plan) -> dict[int, list[int]]:
+    """The input buffers that kernels use, each with the positions of the tensors on it."""
     used = {view.buffer for kernel in plan.kernels for view in kernel.operands()}
-    return sorted(buffer for buffer in used if plan.buffers[buffer].input is not None)
-
-
-def _members(plan: Plan, buffer: int) -> list[int]:
-    return [i for i, view in enumerate(plan.inputs) if view is not None and view.buffer == buffer]
-
-
-def _is_static(plan: Plan, buffer: int, static: Sequence[bool]) -> bool:
-    return all(static[position] for position in _members(plan, buffer))
+    members: dict[int, list[int]] = {}
+    for position, view in enumerate(plan.inputs):
+        if view is not None and view.buffer in used:
+            members.setdefault(view.buffer, []).append(position)
+    return members
 
 
 def _once(tensor: torch.Tensor) -> torch.Tensor:

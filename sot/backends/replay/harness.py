@@ -7,9 +7,10 @@ from typing import Any
 from torch.fx import Node
 
 from sot import private_torch
-from sot.backends.replay.driver import Refusal, Refused, Replay, report
+from sot.backends.replay.driver import Refusal, Refused, Replay, Unreplayable, report
 from sot.backends.replay.pairs import Pair
 from sot.backends.replay.recorder import Recorder, Returned
+from sot.backends.replay.rules import call_name
 from sot.ir.plan import map_leaves
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
@@ -29,7 +30,7 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
         return None
     writer = FunctionWriter("harness", ["replay", "inputs"])
     if recorder.history.is_active:
-        check = partial(_needs_eager_autograd, None if forced else pair, subgraph.place)
+        check = partial(_needs_eager_autograd, pair, forced, subgraph.place)
         writer.line(f"if {writer.constant(check)}(): return None")
     numbers = [*slots, *passed]
     if numbers or arithmetic:
@@ -57,8 +58,11 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
     return writer.build()
 
 
-def _needs_eager_autograd(pair: Pair | None, place: Place | None) -> bool:
-    if pair is not None and pair.obstacle is not None:
+def _needs_eager_autograd(pair: Pair | None, forced: bool, place: Place | None) -> bool:
+    if pair is not None and pair.culprits:
+        reason = f"the backward of {call_name(pair.culprits[0])} cannot be replayed"
+        raise Unreplayable(dict.fromkeys(pair.culprits, Refusal("gradient", reason)))
+    if pair is not None and pair.obstacle is not None and not forced:
         raise Refused(*pair.obstacle)
     if observer := private_torch.autograd_observer():
         report(Refusal("mode", f"{observer} is active"), place)

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from sot.backends.replay import advice, budget, keys, native, partition
 from sot.backends.replay.budget import Entry, Table, clock
-from sot.backends.replay.driver import Driver, Refusal, Refused, refusal_for, report
+from sot.backends.replay.driver import Driver, Refusal, Refused, Unreplayable, refusal_for, report
 from sot.backends.replay.harness import harness
 from sot.backends.replay.history import edges_of
 from sot.backends.replay.pairs import Pair
@@ -29,7 +29,7 @@ _FEWEST_NODES = 3
 """Below this, looking up a key costs what a replay saves."""
 _FEW_KEYS, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many keys some come twice by chance."""
-_FEWEST_KERNELS_FOR_A_PAIR = 8
+_FEWEST_KERNELS_FOR_A_PAIR = 16
 """Below this, a pair's own autograd nodes cost what it saves."""
 
 
@@ -72,6 +72,10 @@ class Region:
         self._subgraph, self._backend, self._exposed = subgraph, backend, exposed
         self._eager = to_function(subgraph)
         self._parts: Callable[..., tuple[Any, ...]] | None = None
+        self._banned: dict[Node, Refusal] = {}
+        """Nodes that the next recording refuses, whatever it sees of them."""
+        self.refused_in: int | None = None
+        """For a backward pass that was split: the autograd node to blame, by sequence number."""
         self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
         self._needs_runtime: bool | None = None
         self._pinned = bytes(len(subgraph.inputs))
@@ -108,6 +112,10 @@ class Region:
                 outputs = entry.harness(entry.replay, inputs)
         except Refused as refused:
             self._refuse(key, refused.refusal)
+            outputs = None
+        except Unreplayable as found:
+            self._banned |= found.refusals
+            self._forget()
             outputs = None
         if outputs is None:
             return self._eager(*inputs)
@@ -188,6 +196,7 @@ class Region:
             node for node, value, pin in described if type(value) in (int, float) and not pin
         }
         recorder = Recorder(self._subgraph, inputs, varying, driver)
+        recorder.refusals |= self._banned
         before = modes.ambient()
         # Autograd's nodes remember their stream, so the caller's graph is made on the caller's.
         may_track = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs))
@@ -227,6 +236,7 @@ class Region:
         exposed = recorder.history.exposed_nodes(self._exposed_edges(outputs), recorder.refusals)
         exposed.update(self._subgraph.results() if self._exposed is None else self._exposed)
         make = partial(self._backend.region, exposed=exposed)
+        self.refused_in = recorder.tape.refused_in
         self._parts = partition.split(self._subgraph, eager, is_worthwhile, make, cuts)
         self._forget()
 

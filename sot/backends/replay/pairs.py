@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from sot import private_torch
 from sot.backends.replay import rules
@@ -29,6 +29,8 @@ Indices = tuple[int, ...]
 
 class Runner(Protocol):
     """A region of the layer."""
+
+    refused_in: int | None
 
     @property
     def is_split(self) -> bool: ...
@@ -61,6 +63,8 @@ class Pair:
         self.template, self._make_region, self._place = template, make_region, place
         self.obstacle: Refusal | None = None
         """What has shown that eager autograd would be faster."""
+        self.culprits: list[Node] = []
+        """The forward's nodes whose backward cannot be replayed."""
         reach = template.reach()
         if not all(reach.values()):
             raise Refused("gradient", "an output needs a gradient, but for no input")
@@ -108,9 +112,14 @@ class Pair:
             found = self._build(given, wanted)
             if found.region is not None:
                 self._backwards[given, wanted] = found
-        elif found.region is not None and found.region.is_split:
-            self.obstacle = Refusal("gradient", "the backward pass cannot be replayed")
         return found
+
+    def learn(self, region: Runner) -> None:
+        """Take note of a backward that could not be recorded."""
+        if region.refused_in is None:
+            self.obstacle = Refusal("gradient", "the backward pass cannot be replayed")
+        else:
+            self.culprits = self.template.nodes_like(region.refused_in)
 
     def _build(self, given: Indices, wanted: Indices) -> _Backward:
         """A graph of one node, which the layer records and replays like any other."""
@@ -192,6 +201,8 @@ class _Call:
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)
             (found,), pulled = backward.run(*seeds, *kept), backward.pulled
+            if backward.region is not None and backward.region.is_split:
+                pair.learn(backward.region)
         else:
             roots, pulled = [template.roots[index] for index in given], set()
             targets = [template.sources[position] for position in wanted]

@@ -99,7 +99,8 @@ class Recorder:
         operands, varies = [*args, *kwargs.values()], self.slots.used_by(node)
         tensors, first = tensors_in(operands), len(self.plan.kernels)
         self.tape.begin(node)
-        if refusal := self.history.begin(node, tensors) or rules.call_objection(node, tensors):
+        refusal = self.history.begin(node, tensors) or self.refusals.get(node)
+        if refusal := refusal or rules.call_objection(node, tensors):
             result = call_node(node, args, kwargs)
             made = tensors_in(result)
         else:

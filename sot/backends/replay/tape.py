@@ -60,6 +60,8 @@ class Tape(private_torch.Interceptor):
         self.lifted = False
         """Whether the current node made a tensor of Python data."""
         self.refusal: Refusal | None = None
+        self.refused_in: int | None = None
+        """The sequence number of the autograd node in whose backward a call was last refused."""
         self.script: list[tuple[Operator, Any]] = []
         """Each call that became a kernel, with its result in terms of views and operands."""
         self.passed: set[Operator] = set()
@@ -131,6 +133,8 @@ class Tape(private_torch.Interceptor):
                 self._write_script(op, kernel, given, result)
             except Exception as error:
                 self.refusal = refusal_for(error)
+        if self.refusal is not None:
+            self.refused_in = private_torch.running_sequence_number()
         return result
 
     def _write_script(

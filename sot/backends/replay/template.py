@@ -6,6 +6,7 @@ with that key: given a call's saved tensors, torch's own nodes compute any gradi
 
 import threading
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.fx import Node
 
 from sot import private_torch
 from sot.backends.replay import rules
@@ -78,6 +80,8 @@ class _DryRun(private_torch.Interceptor):
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor]) -> None:
         self.saved: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
         self.count = 0
+        self.starts: list[int] = []
+        """For each node, the sequence number of the first autograd node that it could make."""
         self._plan, self._passed = recorder.plan, recorder.tape.passed
         self._script, self._factors = recorder.tape.script[::-1], recorder.slots.factors
         self._storages: weakref.WeakKeyDictionary[Any, tuple[int, int]]
@@ -121,6 +125,7 @@ class _DryRun(private_torch.Interceptor):
         with recording_modes(tensors_in(inputs)), hooks:
             for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                 args, kwargs = arguments_of(node, values)
+                self.starts.append(private_torch.next_sequence_number())
                 with self, rules.dispatch_for(node, args, kwargs):
                     args = as_tensor_operand(args) if node in self._factors else args
                     values[node] = call_node(node, args, kwargs)
@@ -155,6 +160,7 @@ class Template:
         """By the position of each differentiable input: the leaf that stands for it."""
         self.plan = replace(recorder.plan, outputs=[], bases=dict(recorder.plan.bases), lent=set())
         self.kept: list[Output] = []
+        self._nodes, self._starts = subgraph.nodes, dry.starts
         self.saved = list(dry.saved.values())
         self.is_spent = bool(dry.count and not self.saved)
         """Whether a backward pass in the graph has freed all that was saved."""
@@ -186,6 +192,12 @@ class Template:
             saved.index = indices.setdefault(holder, len(indices))
             saved.shift, saved.dry = saved.view.offset - holder.view.offset, None
         self.kept = list(indices)
+
+    def nodes_like(self, sequence_number: int) -> list[Node]:
+        """The node that made this autograd node, and the same call in repeated layers."""
+        one = self._nodes[bisect_right(self._starts, sequence_number) - 1]
+        place = one.meta.get("place")
+        return [n for n in self._nodes if n.target == one.target and n.meta.get("place") == place]
 
     def reach(self) -> dict[int, int]:
         """For each differentiable output, a bit for each input position that it depends on."""
