@@ -64,7 +64,9 @@ def _is_differentiated(trace: Trace, args: tuple[Var, ...]) -> bool:
 _GRAD = describe(torch.autograd.grad, "gradients")
 
 
-def _arguments(function: Callable[..., Any], args: tuple[Var, ...], kwargs: Keywords) -> Keywords:
+def arguments_by_name(
+    function: Callable[..., Any], args: tuple[Var, ...], kwargs: Keywords
+) -> Keywords:
     try:
         return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     except TypeError:
@@ -80,7 +82,7 @@ def _tensors(trace: Trace, var: Var) -> list[Var]:
     return items
 
 
-def _leaves(trace: Trace, test: Callable[[torch.Tensor], bool]) -> list[Var]:
+def _leaves(trace: Trace, test: Callable[..., bool]) -> list[Var]:
     modes.guard_ambient(trace)
     leaves = list({id(var.value): var for var in trace.graph.differentiable}.values())
     leaves = [var for var in leaves if var.value.requires_grad and var.value.is_leaf]
@@ -91,7 +93,7 @@ def _leaves(trace: Trace, test: Callable[[torch.Tensor], bool]) -> list[Var]:
     if trace.graph.continues_history or any(map(trace.pin, hooked)):
         raise Break("autograd", "this differentiates through operations outside the graph")
     outer = [var for var in leaves if var.symbol.stage != GRAPH]
-    holds = all(test(var.value) for var in outer)
+    holds = all(test(v.value, trace.memo.get(("unwatched", id(v.value)))) for v in outer)
     symbols = tuple(var.symbol for var in outer)
     if not trace.guard_that(holds, "all(map({1}, {0}))", symbols, Constant(test)):
         raise Break("autograd", "a hook must run during this backward pass")
@@ -100,7 +102,7 @@ def _leaves(trace: Trace, test: Callable[[torch.Tensor], bool]) -> list[Var]:
 
 @native(torch.autograd.grad)
 def _grad(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
-    given = _arguments(torch.autograd.grad, args, kwargs)
+    given = arguments_by_name(torch.autograd.grad, args, kwargs)
     if "is_grads_batched" in given or "only_inputs" in given:
         raise unsupported("grad with these arguments")
     pair = [make_tuple(_tensors(ex.trace, given.pop(name))) for name in ("outputs", "inputs")]
@@ -111,7 +113,7 @@ def _grad(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
 @native_family(torch.Tensor.backward, torch.autograd.backward)
 def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
     """`grad` for every leaf, and then what autograd does to accumulate each result."""
-    trace, given = ex.trace, _arguments(function, args, kwargs)
+    trace, given = ex.trace, arguments_by_name(function, args, kwargs)
     roots = _tensors(trace, given.pop("self" if "self" in given else "tensors"))
     seeds = given.pop("gradient" if "gradient" in given else "grad_tensors", NONE)
     keeps = given.pop("retain_graph", NONE)
@@ -126,6 +128,8 @@ def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwarg
     for var in earlier:
         if not is_none(trace, var) and _tensors(trace, var)[0].value.requires_grad:
             raise unsupported("accumulating into a gradient that requires grad")
+    if trace.graph.is_distributed:
+        return _backward_in_order(ex, roots, leaves, earlier, seeds, keeps)
     options = {"grad_outputs": seeds, "retain_graph": keeps, "allow_unused": TRUE}
     try:
         found = tensors.apply(
@@ -151,6 +155,41 @@ def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwarg
                 new = _call(ex, "copy_", _call(ex, "empty_like", _call(ex, "detach", leaf)), new)
             gradients.assign(trace, leaf, new)
     return NONE
+
+
+def _backward_in_order(
+    ex: Executor, roots: list[Var], leaves: list[Var], earlier: list[Var], seeds: Var, keeps: Var
+) -> Var:
+    """Accumulating into a DTensor may communicate, so autograd does it, at its own moment."""
+    lists = [make_tuple(items) for items in (roots, leaves, earlier)]
+    try:
+        found = tensors.apply(ex, _ACCUMULATED, accumulated, [*lists, seeds, keeps], NO_KEYWORDS)
+    except Break as stop:
+        if stop.outcome is not None and not stop.outcome[0]:
+            for leaf, gradient in zip(leaves, stop.outcome[1], strict=True):
+                leaf.value.grad = gradient
+            stop.after(False, None)
+        raise
+    for leaf, old, new in zip(leaves, earlier, items_of(ex.trace, found), strict=True):
+        if new.value is not old.value:
+            gradients.assign(ex.trace, leaf, new)
+    return NONE
+
+
+def accumulated(roots: Any, leaves: Any, earlier: Any, seeds: Any, keeps: Any) -> tuple[Any, ...]:
+    """What a backward pass leaves in each `grad`, if `earlier` was there before."""
+    present = [leaf.grad for leaf in leaves]
+    try:
+        for leaf, gradient in zip(leaves, earlier, strict=True):
+            leaf.grad = gradient
+        torch.autograd.backward(roots, seeds, keeps)
+        return tuple(leaf.grad for leaf in leaves)
+    finally:
+        for leaf, gradient in zip(leaves, present, strict=True):
+            leaf.grad = gradient
+
+
+_ACCUMULATED = describe(accumulated, "gradients")
 
 
 def _call(ex: Executor, name: str, *args: Var) -> Var:

@@ -28,7 +28,8 @@ _ignored = set(
     torch.serialization torch.testing torch.utils.data torch.utils.checkpoint
     torch.autograd.functional torch.autograd.gradcheck torch.autograd.forward_ad""".split()
 )
-_TRACED_ANYWAY = {"torch._dynamo.decorators"}
+_TRACED_ANYWAY = {"torch._dynamo.decorators", "torch.fx.experimental.symbolic_shapes"}
+_TRACED_ANYWAY |= {"torch.distributed.tensor._api", "torch.distributed.tensor.parallel.style"}
 _marked: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 _marked_code: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from sot.executor import calls, exceptions, exits, polyfills, virtuals
+from sot.executor import calls, exceptions, exits, polyfills, subclasses, virtuals
 from sot.executor.binding import make_frame
 from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame, Mode, is_tracer_file
@@ -42,6 +42,7 @@ class OpcodeExecutor:
     steps: ClassVar = [STEPS[op] for op in Op]
 
     def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
+        subclasses.load()
         self.trace: Trace = Trace(history, settings.allow_dynamic_shape, self._site)
         self.settings = settings
         self.is_native = is_native
@@ -50,8 +51,6 @@ class OpcodeExecutor:
         self.arity = 0
         self.inherited: set[int] = set()
         """The ids of the values that crossed a break, which nothing else may hold."""
-        self.arrived: Var | None = None
-        """The result of the break before this segment."""
         self.generators: dict[int, weakref.ref[Var]] = {}
         self.abandoned: list[Frame] = []
         """The frames of dropped generators that must be closed."""
@@ -111,7 +110,6 @@ class OpcodeExecutor:
             return
         if arrival is Arrival.PUSH:
             self.frames[-1].stack.append(last)
-            self.arrived = last
         else:
             self.frames[-1].pc += arrival is Arrival.INTERRUPT
             self.trace.use(last)

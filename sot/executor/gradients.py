@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from sot.executor.identity import is_none
+from sot.executor.subclasses import SHARDED
 from sot.executor.table import unsupported
-from sot.executor.tensor_guards import facts_of
+from sot.executor.tensor_guards import facts_of, has_no_accumulator
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, Symbol
 from sot.trace.trace import Trace
@@ -52,19 +53,24 @@ def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def is_unhooked_leaf(tensor: Any) -> bool:
+def is_unhooked_leaf(tensor: Any, was_unwatched: bool = False) -> bool:
     return tensor.is_leaf and not tensor._backward_hooks
 
 
-def accumulates_plainly(tensor: Any) -> bool:
-    """Whether a backward pass does nothing to this tensor but add to its `grad`."""
+def accumulates_plainly(tensor: Any, was_unwatched: bool = False) -> bool:
+    """Whether a backward pass does nothing to this tensor but add to its `grad`.
+
+    `was_unwatched` says that the traced graph is what made its accumulator.
+    """
     if not tensor.is_leaf or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
         return False
-    if tensor._use_count() == 1:
+    if was_unwatched or has_no_accumulator(tensor):
         return True
     # Something keeps its accumulator alive, and may have hooked that. C++ hooks cannot be seen.
+    # They come from DistributedDataParallel, which takes no DTensors.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return False
+        if type(tensor) not in SHARDED:
+            return False
     with torch.enable_grad():
         accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
     for register in (accumulator.register_hook, accumulator.register_prehook):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.subclasses import SHARDED, STATIC_SIZES
 from sot.executor.table import unsupported
 from sot.trace.graph import BY_SIZES, TensorFacts
 from sot.trace.symbols import Constant, Symbol
@@ -14,6 +15,10 @@ from sot.trace.values import TENSORS, Var
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def has_no_accumulator(leaf: Any) -> bool:
+    return leaf._use_count() == 1
 
 
 def facts_of(trace: Trace, var: Var) -> TensorFacts:
@@ -29,6 +34,8 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     if not is_ordinary(tensor):
         trace.guard("not {1}({0})", symbol, Constant(is_ordinary))
         raise unsupported("a sparse, nested or quantized tensor")
+    if type(tensor) in SHARDED:
+        SHARDED[type(tensor)].guard(trace, var)
     facts.guarded = True
     trace.guard("{0}.dtype is {1}", symbol, tensor.dtype)
     trace.guard("{0}.layout is {1}", symbol, torch.strided)
@@ -39,6 +46,7 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     trace.guard("{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad", symbol)
     if tensor.requires_grad and tensor.is_leaf:
         trace.graph.differentiable.append(var)
+        trace.memo["unwatched", id(tensor)] = has_no_accumulator(tensor)
     elif tensor.requires_grad:
         trace.graph.continues_history = True
     shape, strides = tuple(tensor.shape), tensor.stride()
@@ -61,6 +69,8 @@ def _free_sizes(
     """Which sizes stay symbolic, or None if sizes and strides are all fixed."""
     if not trace.dynamic or type(var.value) is torch.nn.Parameter:
         return None
+    if trace.history.expects_change(STATIC_SIZES):
+        return None
     history, path, rank = trace.history, var.symbol.path, len(shape)
     everything = history.expects_change((path, "sizes"))
     free = tuple(
@@ -72,7 +82,9 @@ def _free_sizes(
 
 def _kinds(tensors: Iterable[Any]) -> set[Any]:
     return {
-        (t.dtype, t.device, t.layout, t.requires_grad, t.ndim) if type(t) in TENSORS else None
+        (t.dtype, t.device, t.layout, t.requires_grad, t.ndim)
+        if type(t) in TENSORS and type(t) not in SHARDED
+        else None
         for t in tensors
     }
 

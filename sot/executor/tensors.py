@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from sot.executor import counters, deferred, exceptions, modes
+from sot.executor import counters, deferred, exceptions, modes, subclasses
 from sot.executor import tensor_table as table
 from sot.executor.fields import field
 from sot.executor.pure import NotPlain, as_int, from_numpy
@@ -15,7 +16,7 @@ from sot.executor.table import Executor, Keywords, kind_of, unsupported
 from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
-from sot.trace.signals import Break
+from sot.trace.signals import Break, Stop
 from sot.trace.symbols import JOURNAL, START, Node, Tree
 from sot.trace.trace import Trace, values_of
 from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
@@ -93,10 +94,11 @@ class Operands:
 def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
-    if op.name == "item" and len(args) == 1 and (count := counters.read(trace, args[0])):
+    is_local = len(args) == 1 and type(args[0].value) not in subclasses.SHARDED
+    if op.name == "item" and is_local and (count := counters.read(trace, args[0])):
         return count
     read = {"item": deferred.item, "__bool__": deferred.condition}.get(op.name)
-    if read is not None and len(args) == 1 and (value := read(ex, args[0])):
+    if read is not None and is_local and (value := read(ex, args[0])):
         return value
     if op.name in table.HOST_READS:
         code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
@@ -116,8 +118,9 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     writes_outer = op.custom or any(var.contents.outer for var in written)
     if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
+    sharded = subclasses.involved(trace, operands.tensors, op.stem == "gradients")
     if "read later" in trace.memo:
-        lasting = writes_outer or op.stem == "gradients"
+        lasting = writes_outer or op.stem == "gradients" or sharded is not None
         deferred.before_operation(
             trace, operands.tensors, operands.tensors if op.custom else written, lasting
         )
@@ -134,8 +137,15 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     checks_rank = _rank_may_change(op, operands)
     if checks_rank:
         graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
+    for var in written:  # Reading a DTensor as a counter could communicate.
+        var.contents.is_written |= type(var.value) in subclasses.SHARDED
     counters.before_writes(written)
-    result = _run(ex, op, function, args, kwargs, operands, written)
+    is_known = graph.wrote_outer or layout != FIXED or op.stem == "gradients"
+    watcher = sharded.watcher() if sharded and not is_known else None
+    with watcher or nullcontext():
+        result = _run(ex, op, function, args, kwargs, operands, written)
+    if sharded and (watcher is None or watcher.has_communicated):
+        _note_collective(ex, op, not may_fail and _may_fail(op, operands, layout), result)
     node = Node(op.target, trees, keywords)
     _validate(trace, op, result, layout, bool(written))
     node.place = ex.place()
@@ -157,6 +167,17 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable.append(found)
     return found
+
+
+def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -> None:
+    """Other ranks have seen the operation, so like a write it must never be repeated."""
+    if may_fail:
+        try:
+            ex.keep_failure_exact(op)
+        except Stop:
+            stop = Break("failure-after-write", f"{op.name} can fail after it has communicated")
+            raise stop.after(False, result) from None
+    ex.trace.graph.wrote_outer = True
 
 
 def _run(
@@ -235,7 +256,9 @@ def _wrap(
                 return var
         if source.contents.outer and not outer:
             may_alias = layout != FIXED and op.name in table.MAY_ALIAS
-            outer = may_alias or modes.shares_storage(result, source.value)
+            outer = may_alias or modes.shares_storage(
+                subclasses.local_of(result), subclasses.local_of(source.value)
+            )
     var.contents = TensorFacts(layout, outer)
     return var
 

@@ -133,6 +133,10 @@ class Segment:
         if self.is_large:
             counters.compiled += 1
             try:
+                if self.recording.graph.is_distributed:
+                    from sot.distributed.program import Program  # slow to import
+
+                    return Program(module, self.settings.ir_mode, self.backend)
                 return lowering.build(module, inputs, self.settings.ir_mode, self.backend)
             except Exception as error:
                 self._fault("the backend", error)

@@ -36,6 +36,8 @@ class Graph:
         self.size = 0
         """The number of tensor operations."""
         self.dynamic = False
+        self.is_distributed = False
+        """Whether it computes with DTensors."""
         self.wrote_outer = False
         """Whether running the segment again from its start would repeat a write."""
         self.expectations: list[tuple[Symbol, bool]] = []

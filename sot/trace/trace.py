@@ -26,6 +26,7 @@ from sot.trace.values import (
     IMMUTABLES,
     SCALARS,
     TENSORS,
+    VALUES,
     Var,
     blank_contents,
     class_dictoffset,
@@ -112,7 +113,7 @@ class Trace:
         elif kind in SCALARS:
             self.guard("type({0}) is {1}", var.symbol, Constant(kind))
             var.typed = True
-        elif kind is torch.device:
+        elif kind in VALUES:
             self.guard("type({0}) is {1}", var.symbol, Constant(kind))
             self.guard("{0} == {1}", var.symbol, Constant(var.value))
             var.typed = var.known = True

@@ -13,7 +13,10 @@ from sot.trace.symbols import JOURNAL, Constant, Symbol
 
 HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 SCALARS = frozenset({int, float, str, bool, bytes, complex})
-TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+TENSORS: set[type] = {torch.Tensor, torch.nn.Parameter}
+"""DTensor joins these, and its placements `VALUES` and `IMMUTABLES`, once it is in use."""
+VALUES: set[type] = {torch.device}
+"""Immutable types whose sources are guarded by equality."""
 SINGLETONS = frozenset(
     {
         types.NoneType,
@@ -25,7 +28,7 @@ SINGLETONS = frozenset(
         torch.qscheme,
     }
 )
-IMMUTABLES = (
+IMMUTABLES: set[type] = set(
     SCALARS
     | SINGLETONS
     | {tuple, frozenset, range, slice, types.CodeType, instructions.semantics.Sentinel}

@@ -1,0 +1,312 @@
+"""DTensors in traced code. Each `on_ranks` function runs on both ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from sharded import (
+    Llama,
+    agree,
+    assert_all_lowered,
+    assert_same,
+    batch,
+    line,
+    next_token_loss,
+    records,
+    tensor_parallel,
+)
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+
+import dy2st.distributed
+import sot
+from dy2st import WholeGraphError, to_static
+
+
+def spread(placement, *shape, grad=False):
+    return distribute_tensor(torch.randn(*shape).double(), line(), [placement]).requires_grad_(grad)
+
+
+def whole(tensor):
+    return tensor.redistribute(placements=[Replicate()])
+
+
+def mlp(x, up, down):
+    return whole((x @ up).tanh() @ down)
+
+
+def mlp_inputs(call, grad=False):
+    return [
+        spread(Replicate(), 3, 4),
+        spread(Shard(1), 4, 5, grad=grad),
+        spread(Shard(0), 5, 4, grad=grad),
+    ]
+
+
+@on_ranks
+def test_uneven_shards_replay_between_collectives():
+    static = agree(mlp, mlp_inputs)
+    assert_all_lowered()
+    assert (sot.stats().translations, sot.stats().replays) == (1, 1)
+    text = str(dy2st.distributed.get_program(static))
+    columns = 3 - dist.get_rank()
+    assert f"tanh_default: float64[3, {columns}] of [3, 5] [Shard(1)]" in text, text
+    assert "# reshard [Partial(sum)] -> [Replicate]" in text and "all_reduce(" in text, text
+
+
+@on_ranks
+def test_operators_reshard_their_inputs_and_keep_partial_results():
+    def function(x, y):
+        rows = x.softmax(0) + y
+        return rows, rows.sum(), x.t() @ x, x.amax(0), torch.cat([x, y]).full_tensor()
+
+    agree(function, lambda call: [spread(Shard(0), 5, 3), spread(Shard(1), 5, 3)])
+    assert_all_lowered()
+
+
+@on_ranks
+def test_a_shard_may_be_empty():
+    agree(lambda x: whole((x * 2).sin()) + 1, lambda call: [spread(Shard(0), 1, 3)])
+    assert_all_lowered()
+
+
+@on_ranks
+def test_placements_are_guarded():
+    def function(x):
+        return x * (2 if x.placements == (Shard(0),) else 3), x.placements, x.device_mesh.size()
+
+    placements = [Shard(0), Shard(1), Replicate()]
+    agree(function, lambda call: [spread(placements[call % 3], 4, 4)], calls=9)
+    assert sot.stats().translations == 3
+    assert_all_lowered()
+
+
+@on_ranks
+def test_placements_that_are_passed_in_are_guarded():
+    def function(x, target):
+        return (x + 1).redistribute(x.device_mesh, [target])
+
+    agree(
+        function, lambda call: [spread(Shard(0), 4, 4), [Shard(1), Replicate()][call % 2]], calls=6
+    )
+    assert sot.stats().translations == 2
+
+
+@on_ranks
+def test_the_mesh_is_guarded():
+    meshes = [line(), dist.device_mesh.init_device_mesh("cpu", (2,), mesh_dim_names=("named",))]
+    agree(lambda x: x.cos() + 1, lambda n: [distribute_tensor(torch.randn(4), meshes[n % 2])])
+    assert sot.stats().translations == 2
+
+
+@on_ranks
+def test_local_tensors_come_and_go():
+    def function(x):
+        return DTensor.from_local(x * 2, mesh, [Partial()]).full_tensor().relu()
+
+    mesh = line()
+    agree(function, lambda call: [torch.randn(2 + call // 3, 3) + dist.get_rank()], calls=9)
+    assert_all_lowered()
+
+
+@on_ranks
+def test_writes_and_changing_numbers():
+    def function(x, y, rate):
+        same = x.add_(y, alpha=-rate).mul_(1 - rate)
+        torch._foreach_mul_([x, y], [rate, rate * 2])
+        return same
+
+    def inputs(call):
+        return [spread(Shard(0), 5), spread(Shard(0), 5), 0.1 * (call + 1)]
+
+    static = agree(function, inputs, calls=6)
+    assert_all_lowered()
+    given = inputs(7)
+    before = given[0]._version
+    with sot.min_graph_size_guard(0):
+        assert static(*given) is given[0] and given[0]._version > before
+
+
+@on_ranks
+def test_a_number_that_shapes_the_graph_is_part_of_its_key():
+    agree(lambda x, n: x[:, :n].sum(1) * 2, lambda n: [spread(Shard(0), 4, 4), n % 3 + 1], calls=12)
+
+
+@on_ranks
+def test_what_needs_values_stays_on_dtensors():
+    def function(x):
+        full = x.full_tensor()
+        return full[full > 0] * 2
+
+    agree(function, lambda call: [spread(Shard(0), 6)])
+    assert any("so the graph runs on DTensors" in text for text in records("refusal"))
+
+
+@on_ranks
+def test_implicit_replication_is_guarded():
+    def function(x, y):
+        return x + y
+
+    with implicit_replication():
+        static = agree(function, lambda call: [spread(Shard(0), 4), torch.randn(4)])
+    with pytest.raises(RuntimeError, match="mixed"), sot.min_graph_size_guard(0):
+        static(spread(Shard(0), 4), torch.randn(4))
+
+
+@on_ranks
+def test_whole_graph_mode_refuses_before_it_communicates():
+    inputs = mlp_inputs(0)
+    with pytest.raises(WholeGraphError, match="DTensor"):
+        to_static(mlp, full_graph=True)(*inputs)
+
+
+# Gradients
+
+
+def compare_gradients(function, differentiate, calls=5):
+    static = to_static(function, backend="hostgraph")
+    with sot.min_graph_size_guard(0):
+        for call in range(calls):
+            found = []
+            for version in (function, static):
+                torch.manual_seed(call)
+                inputs = mlp_inputs(call, grad=True)
+                result = version(*inputs)
+                found.append([result, differentiate(result, inputs, call)])
+            assert_same(found[1], found[0])
+    return static
+
+
+@on_ranks
+def test_backward_follows_the_cotangents_placements():
+    def differentiate(result, inputs, call):
+        seed = spread([Replicate(), Shard(0)][call % 2], 3, 4)
+        return torch.autograd.grad(result, inputs[1:], seed)
+
+    static = compare_gradients(mlp, differentiate, calls=8)
+    assert_all_lowered()
+    assert str(dy2st.distributed.get_program(static)).count("def backward") == 2
+
+
+@on_ranks
+def test_backward_twice_in_part_and_to_second_order():
+    def differentiate(result, inputs, call):
+        loss = result.square().sum()
+        part = torch.autograd.grad(loss, inputs[2], retain_graph=True)
+        (slope,) = torch.autograd.grad(loss, inputs[1], create_graph=True)
+        return part, torch.autograd.grad(slope.square().sum(), inputs[1:])
+
+    compare_gradients(lambda x, up, down: (x @ up).tanh() @ down, differentiate)
+    assert_all_lowered()
+
+
+@on_ranks
+def test_backward_rejects_freed_and_changed_tensors():
+    def differentiate(result, inputs, call):
+        loss = result.sum()
+        if call % 2:
+            loss.backward()
+        else:
+            with torch.no_grad():
+                inputs[2].mul_(2)
+        with pytest.raises(RuntimeError, match="second time" if call % 2 else "inplace"):
+            loss.backward()
+
+    compare_gradients(mlp, differentiate, calls=7)
+
+
+@on_ranks
+def test_an_output_that_feeds_another_keeps_eager_autograd():
+    def function(x, up, down):
+        hidden = (x @ up).tanh()
+        return hidden, whole(hidden @ down)
+
+    compare_gradients(function, lambda result, *_: torch.autograd.grad(result[1].sum(), result[0]))
+
+
+@on_ranks
+def test_captured_backward_accumulates_as_eager_does():
+    def step(x, up, down):
+        mlp(x, up, down).sum().backward()
+        mlp(x * 2, up, down).sum().backward()
+        return up.grad, down.grad
+
+    agree(step, lambda call: mlp_inputs(call, grad=True))
+    assert_all_lowered()
+
+
+# Ranks that are out of step
+
+
+def train(model, step, before_step=lambda index: None):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    losses = []
+    for index in range(9):
+        before_step(index)
+        losses.append(step(model, optimizer, *batch(index)))
+    return losses
+
+
+def eager_step(model, optimizer, tokens, labels):
+    loss = next_token_loss(model(tokens), labels)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+@on_ranks
+@pytest.mark.parametrize("wrapped", ["step", "model"])
+def test_ranks_trace_record_replay_and_fall_back_at_different_times(wrapped):
+    def disturb(index):
+        if index == 3 + 2 * dist.get_rank():
+            sot.OpcodeExecutorCache().clear()
+        dy2st.enable_to_static((index, dist.get_rank()) not in [(0, 1), (7, 0)])
+
+    model = Llama()
+    split = tensor_parallel(model, line())
+    step = to_static(eager_step, backend="hostgraph") if wrapped == "step" else eager_step
+    if wrapped == "model":
+        to_static(split, backend="hostgraph")
+    assert_same(train(split, step, disturb), train(model, eager_step))
+
+
+@on_ranks
+def test_a_failure_after_a_collective_does_not_repeat_it():
+    def function(x, index):
+        return x.full_tensor().index_select(0, index) * 2
+
+    static = agree(function, lambda call: [spread(Shard(0), 4), torch.tensor([1])])
+    x = spread(Shard(0), 4)
+    with sot.min_graph_size_guard(0):
+        if dist.get_rank() == 0:
+            with pytest.raises(IndexError):
+                static(x, torch.tensor([9]))
+        else:
+            static(x, torch.tensor([1]))
+    assert_in_step()
+
+
+@on_ranks
+def test_a_handler_and_a_condition_after_a_collective_work_on_one_rank():
+    def function(x, index):
+        full = x.full_tensor()
+        try:
+            picked = full.index_select(0, index)
+        except IndexError:
+            picked = full[:1]
+        if (index < 0).any():
+            raise ValueError("never")
+        return picked
+
+    def inputs(call):
+        return [spread(Shard(0), 4), torch.tensor([9 if (call, dist.get_rank()) == (3, 0) else 1])]
+
+    agree(function, inputs, calls=5)
+    assert_in_step()
+
+
+def assert_in_step():
+    total = torch.ones(3)
+    dist.all_reduce(total)
+    assert total.tolist() == [2, 2, 2]

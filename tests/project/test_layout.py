@@ -1,0 +1,75 @@
+"""Imports point one way, and the tables in the docs match the source."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import sot
+from dy2st.reports.hints import HINTS
+from sot import flags
+
+ROOT = Path(__file__).parents[2]
+SOURCES = sorted([*ROOT.glob("sot/**/*.py"), *ROOT.glob("dy2st/**/*.py")])
+
+# A module may import its own layer and those before it.
+COMMON = ["sot.report", "sot.flags", "sot.disk_cache", "sot.private_torch", "sot.ir"]
+COMMON += ["sot.private_dtensor"]
+TRACER = ["sot.instructions", "sot.trace", "sot.executor", "sot.psdb"]
+LAYERS = [*COMMON, "sot.backends", "sot.distributed", *TRACER, "sot.runtime", "sot.whole", "dy2st"]
+
+
+def layer_of(module):
+    return next((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), None)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in SOURCES:
+        own = layer_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        assert own or path == ROOT / "sot/__init__.py", f"{path} belongs to no layer"
+        for used in filter(None, map(layer_of, imports(path) if own else ())):
+            is_upward = LAYERS.index(used) > LAYERS.index(own)
+            if is_upward or own in TRACER and used == "sot.backends":
+                wrong.append(f"{path.relative_to(ROOT)} imports {used}")
+    assert not wrong
+
+
+def rows(page):
+    text = (ROOT / "docs" / page).read_text()
+    return dict(re.findall(r"^\| `([\w-]+)` \| (.*) \|$", text, re.MULTILINE))
+
+
+def test_the_flags_page_has_each_flag_with_its_guard():
+    documented = rows("flags.md")
+    every = [flag for flag in vars(flags).values() if isinstance(flag, flags.Flag)]
+    assert set(documented) == {flag.name for flag in every}
+    for flag in every:
+        guard = re.search(r"`(\w+_guard)`", documented[flag.name])[1]
+        assert getattr(sot, guard).__self__ is flag
+
+
+def test_the_codes_page_has_each_code_with_its_hint():
+    stop = r'\b(?:Break|Split|Fallback|Abandon)\(\s*|note_fallback\(root, |note\("(?!refusal)\w+", '
+    used = {
+        code for path in SOURCES for code in re.findall(rf'(?:{stop})"([a-z-]+)"', path.read_text())
+    }
+    assert used <= set(HINTS) and rows("codes.md") == HINTS
+    everything = "".join(path.read_text() for path in SOURCES if path.name != "hints.py")
+    assert [code for code in HINTS if f'"{code}"' not in everything] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=str)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
