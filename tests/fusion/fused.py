@@ -34,7 +34,7 @@ class Fused:
         self.function, self._make_inputs, self._seed = function, make_inputs, seed
         self.plan = record(function, self.inputs(0))
         self._upgrade = upgrade.Upgrade(self.plan)
-        self.work = self._upgrade.prepare(())
+        self.work = self._upgrade.prepare(()).work
 
     def inputs(self, turn):
         torch.manual_seed(self._seed * 100 + turn)

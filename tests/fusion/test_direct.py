@@ -99,9 +99,9 @@ def attend(q, k, v, mask):
     mask[1] = -math.inf
     flash = aten._scaled_dot_product_flash_attention_for_cpu
     return (
-        *flash(q, k, v, is_causal=True),
-        *flash(q, k, v, attn_mask=mask, scale=0.3),
-        *flash(q[:, :, :1], k, v),
+        flash(q, k, v, is_causal=True)[0],
+        flash(q, k, v, attn_mask=mask, scale=0.3)[0],
+        flash(q[:, :, :1], k, v)[0],
     )
 
 
@@ -125,3 +125,16 @@ def test_a_small_lstm(products):
         return torch.randn(3, 7, 5), *states, *[w.detach() for w in lstm.parameters()]
 
     assert not Fused(run, make).check().kernels
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_and_pooling(training):
+    def block(x, weight, bias, mean, variance):
+        y, *saved = aten.native_batch_norm(x, weight, bias, mean, variance, training, 0.1, 1e-5)
+        y[0, 0, 0, :2] = math.nan
+        return *saved, *aten.max_pool2d_with_indices(y.relu(), [2, 3], [2, 1])
+
+    def make():
+        return torch.randn(3, 4, 7, 9) + 5, *torch.randn(3, 4), torch.rand(4)
+
+    assert not Fused(block, make).check(zeros=False).kernels

@@ -81,7 +81,7 @@ ON_ROWS = {
     "sums": lambda x, g: (x.sum(-1), x.mean(1, True), x.sum(0), x.mean(0), g.sum(), x[:1].sum(0)),
     "row extremes": lambda x, g: (x.amax(1), *x.min(1), x.argmax(1), x.argmin(0), x.max()),
     "truth": lambda x, g: ((x > 0).all(1), x.isnan().any(1), (x > 0).sum(1), x.all()),
-    "norms": lambda x, g: (x.norm(dim=1), F.layer_norm(x[:5], [19], g[0], g[1])),
+    "norms": lambda x, g: (x.norm(dim=1), x.logsumexp(1), F.layer_norm(x[:5], [19], g[0], g[1])),
     "softmax": lambda x, g: (
         x.softmax(1),
         x.log_softmax(1),

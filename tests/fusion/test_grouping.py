@@ -35,6 +35,10 @@ def test_a_reshape_does_not_divide_a_loop():
     assert len(case.work) == 1
 
 
+def test_a_sum_over_a_broadcast_dimension_counts_every_repeat():
+    assert Fused(lambda x: x.expand(3, 2, 5).sum(0), randn(5)).check().loops
+
+
 def test_one_function_serves_every_size_and_number():
     def scaled(factor, rows, width):
         return (

@@ -43,6 +43,8 @@ OPERATIONS = [
     lambda a, b, d: a.sum(-1, keepdim=True),
     lambda a, b, d: a.sum((0, d)),
     lambda a, b, d: a - a.amax(-1, keepdim=True),
+    lambda a, b, d: a.expand(3, 2, *a.shape).sum(d),
+    lambda a, b, d: a.unsqueeze(-1).expand(*a.shape, 2),
     lambda a, b, d: a.argmax(d),
     lambda a, b, d: a.cumsum(d),
     lambda a, b, d: torch.cat([a, b], d),

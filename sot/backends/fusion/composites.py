@@ -1,12 +1,11 @@
 """Small instances of kernels whose set-up costs more than their work, as loops and products."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 
-from sot.backends.fusion import moves, products
+from sot.backends.fusion import images, moves, products
 from sot.backends.fusion.loops import MOST, Builder, Loop, Memory, Unfusable
 from sot.backends.fusion.pointwise import assign, part
 from sot.backends.replay.host_program import Move, Product
@@ -42,7 +41,10 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     size = (*query.size[:3], key.size[2])
     if math.prod(size) > _MOST_SCORES or size[0] > _MOST_STEPS or given.get("dropout_p"):
         raise Unfusable
-    if not query.size[:2] == key.size[:2] == value.size[:2] or not output or not logsumexp:
+    if not query.size[:2] == key.size[:2] == value.size[:2] or not output:
+        raise Unfusable
+    # Torch's backward kernel computes the scores again, and needs a logsumexp that rounds alike.
+    if logsumexp and logsumexp.buffer in memory.used:
         raise Unfusable
     scores, weights, keys = memory.temporary(size), memory.temporary(size), _transposed(key)
     pieces: list[Piece] = []
@@ -64,8 +66,6 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     loop.store(
         weights, loop.compute("{0} * {1}", dtype, power, loop.compute("1 / {0}", dtype, total))
     )
-    logsumexp = replace(logsumexp, size=(*logsumexp.size, 1), stride=(*logsumexp.stride, 0))
-    loop.store(logsumexp, loop.compute("{0} + LOG({1})", dtype, most, total))
     pieces += [*_for_each_item(memory, scores, query, keys), loop.loop]
     return pieces + _for_each_item(memory, output, weights, value)
 
@@ -121,7 +121,9 @@ def embedding_backward(kernel: Kernel, memory: Memory) -> list[Piece]:
     return pieces
 
 
-RULES: dict[str, Callable[[Kernel, Memory], list[Piece]]] = {
+RULES: dict[str, Callable[[Kernel, Memory], Sequence[Piece]]] = {
+    "native_batch_norm": images.batch_norm,
+    "max_pool2d_with_indices": images.max_pool,
     "_scaled_dot_product_flash_attention_for_cpu": attention,
     "mkldnn_rnn_layer": lstm_layer,
     "embedding_dense_backward": embedding_backward,

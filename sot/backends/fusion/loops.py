@@ -101,8 +101,10 @@ class Memory:
     def __init__(self, plan: Plan, numbers: Sequence[Any]) -> None:
         self.buffers = list(plan.buffers)
         self.constants: dict[int, torch.Tensor] = {}
-        self.numbers = numbers
+        self.numbers = [number if type(number) in (int, float) else None for number in numbers]
         """One call's values of the slots. Their types are those of every call."""
+        self.used = {*plan.bases, *(v.buffer for k in plan.kernels for v in k.operands())}
+        """The buffers that a kernel takes or the caller receives."""
         self._views: dict[int, View] = {}
 
     def view(self, operand: View | torch.Tensor) -> View:
@@ -153,7 +155,7 @@ class Builder:
     def __init__(self, memory: Memory, like: View, reduced: Sequence[int] = ()) -> None:
         self._memory, self._shape = memory, like.size
         self._order = sorted(
-            range(len(like.size)), key=lambda d: (d not in reduced, like.stride[d])
+            range(len(like.size)), key=lambda d: (d not in reduced, like.stride[d] or math.inf)
         )
         row = math.prod(like.size[dim] for dim in reduced) if reduced else 0
         self.loop = Loop(math.prod(like.size), row)
@@ -199,7 +201,10 @@ class Builder:
 
     def store(self, view: View, value: int, adds: bool = False) -> None:
         value = self.cast(value, self._memory.dtype(view))
-        self.loop.stores.append(Store(self._access(view), value, adds))
+        access = self._access(view)
+        if adds and not access.stride_after(1):
+            raise Unfusable  # along a row, only a reduction can add
+        self.loop.stores.append(Store(access, value, adds))
 
     def _access(self, view: View) -> Access:
         lead = len(self._shape) - len(view.size)

@@ -18,6 +18,7 @@ _FEW_ELEMENTS = 256
 """Up to here, calling the C library for each element beats one call through the dispatcher."""
 _CACHED_ELEMENTS = 16 << 10
 """Beyond this, torch's blocked kernels beat a loop whose neighbouring elements lie apart."""
+_NEAR = 4
 _LONGEST_ROW = 16 << 10
 """Values that wait for a reduction are kept on the stack."""
 _ONE_THREAD = 32 << 10
@@ -42,7 +43,7 @@ def _pieces(kernel: Kernel, memory: Memory) -> list[Piece]:
     if name in moves.OPERATORS:
         return [moves.lower(kernel, memory)]
     if name in composites.RULES:
-        return composites.RULES[name](kernel, memory)
+        return [*composites.RULES[name](kernel, memory)]
     return [loop for call in _calls(kernel) for loop in _loops(memory, *call)]
 
 
@@ -92,7 +93,7 @@ def _pays(loop: Loop) -> bool:
         return False
     if loop.count > _CACHED_ELEMENTS:
         accesses = [*loop.loads(), *(store.access for store in loop.stores)]
-        if any(access.stride_after(1) > 1 for access in accesses):
+        if any(access.stride_after(1) > _NEAR for access in accesses):
             return False
     serial = any(store.adds for store in loop.stores)
     return not (serial and loop.count > _ONE_THREAD and torch.get_num_threads() > 1)

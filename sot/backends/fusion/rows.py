@@ -53,7 +53,7 @@ def _float_type(memory: Memory, *operands: Any) -> torch.dtype:
     return dtype
 
 
-def _mean(loop: Builder, value: int) -> int:
+def row_mean(loop: Builder, value: int) -> int:
     dtype = loop.dtype(value)
     return loop.compute("{0} / {1}", dtype, loop.total(value), loop.read(loop.loop.row, dtype))
 
@@ -71,7 +71,7 @@ def _sum(name: str, memory: Memory, given: Arguments, results: Results) -> list[
     if count > 1 and innermost in dims:
         loop = Builder(memory, source, dims)
         value = loop.read(source, dtype)
-        loop.store(target, _mean(loop, value) if name == "mean" else loop.total(value))
+        loop.store(target, row_mean(loop, value) if name == "mean" else loop.total(value))
         return [loop.loop]
     loop = Builder(memory, source)
     if count == 1:
@@ -143,6 +143,18 @@ def _softmax(name: str, memory: Memory, given: Arguments, results: Results) -> l
     return [loop.loop]
 
 
+@_rule("logsumexp")
+def _logsumexp(name: str, memory: Memory, given: Arguments, results: Results) -> list[Loop]:
+    source = memory.view(given["self"])
+    dims, dtype = _dims(source, given["dim"]), _float_type(memory, source, results[0])
+    loop = Builder(memory, source, dims)
+    value = loop.read(source)
+    most = loop.compute("ABS({0}) == INFINITY ? 0 : {0}", dtype, loop.extreme(MOST, value))
+    total = loop.total(loop.compute("EXP({0} - {1})", dtype, value, most))
+    loop.store(_kept(results[0], source, dims), loop.compute("LOG({0}) + {1}", dtype, total, most))
+    return [loop.loop]
+
+
 @_rule("_softmax_backward_data", "_log_softmax_backward_data")
 def _softmax_backward(name: str, memory: Memory, given: Arguments, results: Results) -> list[Loop]:
     source, (target,) = memory.view(given["output"]), results
@@ -169,9 +181,9 @@ def _layer_norm(name: str, memory: Memory, given: Arguments, results: Results) -
     dtype = _float_type(memory, source, weight, bias, *results)
     loop = Builder(memory, source, dims)
     value = loop.read(source)
-    mean = _mean(loop, value)
+    mean = row_mean(loop, value)
     centred = loop.compute("{0} - {1}", dtype, value, mean)
-    variance = _mean(loop, loop.compute("{0} * {0}", dtype, centred))
+    variance = row_mean(loop, loop.compute("{0} * {0}", dtype, centred))
     scale = loop.compute("1 / SQRT({0} + {1})", dtype, variance, loop.read(given["eps"], dtype))
     result = loop.compute("{0} * {1}", dtype, centred, scale)
     for text, operand in (("{0} * {1}", weight), ("{0} + {1}", bias)):
@@ -207,7 +219,7 @@ def _layer_norm_backward(
     if results[0] is not None:
         if weight is not None:
             gradient = loop.compute("{0} * {1}", dtype, gradient, loop.read(weight))
-        slope = _mean(loop, loop.compute("{0} * {1}", dtype, gradient, unit))
-        arguments = gradient, _mean(loop, gradient), unit, slope, scale
+        slope = row_mean(loop, loop.compute("{0} * {1}", dtype, gradient, unit))
+        arguments = gradient, row_mean(loop, gradient), unit, slope, scale
         loop.store(results[0], loop.compute("({0} - {1} - {2} * {3}) * {4}", dtype, *arguments))
     return [*loops, loop.loop]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,34 +16,42 @@ from sot.backends.replay.host_program import Launch, Program, Work
 from sot.ir.plan import Plan
 
 HOT = 16
-"""Replays of a graph, under any keys, before it is optimised. That takes about as long again."""
+"""Replays of a graph, under any keys, before it is optimised."""
 
 _replays: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 
 
+class _Prepared(NamedTuple):
+    plan: Plan
+    work: Sequence[Work]
+    memory: Memory
+    codes: set[str]
+
+
 class Upgrade:
-    """A plan on its way to a faster program. Each replay polls it."""
+    """A plan on its way to a faster program. Each replay polls it, from any thread."""
 
     def __init__(self, plan: Plan) -> None:
         node = plan.kernels[0].node
         self.place = node.meta.get("place")
         self._plan = plan
         self._replays = _replays.setdefault(node.graph, itertools.count())
-        self._fused: tuple[Plan, Sequence[Work], Memory] | None = None
-        self._waiting: list[Launch] = []
+        self._prepared: _Prepared | None = None
 
     def poll(self, numbers: Sequence[Any]) -> tuple[Program, Sequence[Work]] | None:
-        if self._fused is None:
-            if next(self._replays) < HOT:
-                return None
-            self.prepare(numbers)
-        assert self._fused is not None
-        plan, work, memory = self._fused
-        if self._is_compiled():
-            return host_program.lower(plan, work, memory.buffers, memory.constants), work
-        return (host_program.lower(plan), plan.kernels) if library.shared.failed else None
+        if self._prepared is None and next(self._replays) < HOT:
+            return None
+        plan, work, memory, codes = self._prepared or self.prepare(numbers)
+        library.shared.poll()
+        addresses = library.shared.addresses
+        if not all(code in addresses for code in codes):
+            return (host_program.lower(plan), plan.kernels) if library.shared.failed else None
+        for item in work:
+            if isinstance(item, Launch):
+                item.address = addresses[item.code]
+        return host_program.lower(plan, work, memory.buffers, memory.constants), work
 
-    def prepare(self, numbers: Sequence[Any]) -> Sequence[Work]:
+    def prepare(self, numbers: Sequence[Any]) -> _Prepared:
         """Run the passes, and ask for the loops."""
         plan = passes.simplify(self._plan)
         memory = Memory(plan, numbers)
@@ -51,17 +59,7 @@ class Upgrade:
         # The moment of the switch depends on the compiler, and fusion changes the last bits.
         if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
             work = launches.fuse(plan, memory)
-        memory.numbers = ()
-        self._waiting = [item for item in work if isinstance(item, Launch)]
-        library.shared.request(launch.code for launch in self._waiting)
-        self._fused = plan, work, memory
-        return work
-
-    def _is_compiled(self) -> bool:
-        library.shared.poll()
-        addresses = library.shared.addresses
-        if not all(launch.code in addresses for launch in reversed(self._waiting)):
-            return False
-        for launch in self._waiting:
-            launch.address = addresses[launch.code]
-        return True
+        codes = {item.code for item in work if isinstance(item, Launch)}
+        library.shared.request(codes)
+        prepared = self._prepared = _Prepared(plan, work, memory, codes)
+        return prepared

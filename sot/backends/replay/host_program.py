@@ -160,7 +160,9 @@ def lower(
         dead = [buffer for buffer in used if last[buffer] == index and buffer not in kept]
         step, fresh = _step(item, plan, dead), [buffer for buffer in used if buffer not in present]
         present.update(fresh)
-        for buffer in () if isinstance(step.call, Boxed) and step.call.adopted else fresh:
+        if isinstance(item, Kernel) and isinstance(step.call, Boxed) and step.call.adopted:
+            fresh = [b for b in fresh if not any(v and v.buffer == b for v in item.results)]
+        for buffer in fresh:
             if buffer in kept or program.buffers[buffer].nbytes > LARGEST_IN_ARENA:
                 step.allocated.append(buffer)
             else:
@@ -171,6 +173,8 @@ def lower(
             else:
                 step.freed.append(buffer)
         program.steps.append(step)
+    if empty := plan.bases.keys() - present:  # fusion has no loop for a result without elements
+        program.steps[0].allocated += empty
     program.arena = arena.nbytes
     return program
 
