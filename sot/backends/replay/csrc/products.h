@@ -44,8 +44,11 @@ DY2ST_VECTORS inline void dot_tile(const Product& p, int64_t row, int64_t column
   DY2ST_UNROLL for (int r = 0; r < R; r++) DY2ST_UNROLL for (int c = 0; c < C; c++) {
     sums[r][c] = _mm256_setzero_ps();
   }
+  // The next columns arrive from memory while these are in use. Each tile of rows fetches a share.
+  const float* ahead = right + C * across + row / 3 * 2 * depth;
   int64_t k = 0;
   for (; k + 8 <= depth; k += 8) {
+    if (R > 1) __builtin_prefetch(ahead + 2 * k);
     __m256 a[R];
     DY2ST_UNROLL for (int r = 0; r < R; r++) a[r] = _mm256_loadu_ps(left + r * down + k);
     DY2ST_UNROLL for (int c = 0; c < C; c++) {
