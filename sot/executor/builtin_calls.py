@@ -13,7 +13,7 @@ from sot.executor.calls import call_special, is_python
 from sot.executor.classes import is_class
 from sot.executor.expressions import compute
 from sot.executor.fields import special
-from sot.executor.identity import boolean, is_none
+from sot.executor.identity import boolean, is_done, is_none
 from sot.executor.iterators import direct_items, ensure_iterable, start
 from sot.executor.operators import binary
 from sot.executor.pure import pure
@@ -117,13 +117,8 @@ def _hasattr(ex: Executor, owner: Var, name: Var) -> Result:
 
 
 @native(polyfills.is_found)
-def _is_found(ex: Executor, value: Var) -> Result:
-    """The user's state never holds DONE, so this needs a guard only for the result of a break."""
-    return (
-        ex.run(polyfills.is_found, value)
-        if value is ex.arrived
-        else boolean(value.value is not DONE.value)
-    )
+def _is_found(ex: Executor, value: Var) -> Var:
+    return boolean(not is_done(ex.trace, value))
 
 
 @native(setattr)

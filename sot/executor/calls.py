@@ -13,7 +13,7 @@ from sot.executor.attributes import ensure_applies
 from sot.executor.binding import make_frame
 from sot.executor.callees import Traced, shielded
 from sot.executor.fields import field, lookup, mro_of, special
-from sot.executor.pure import NotPlain
+from sot.executor.pure import NotPlain, fold_ufunc, is_from_numpy
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
@@ -60,6 +60,8 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
         return None
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
         return _call_bound(ex, callee, args, kwargs)
+    if is_from_numpy(kind, "ufunc") and not kwargs:
+        return fold_ufunc(trace, callee, args)
     if issubclass(kind, Traced):
         return ex.call(trace.constant(polyfills.call_inlined), [callee, *args], kwargs)
     method = special(trace, callee, "__call__")

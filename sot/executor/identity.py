@@ -5,9 +5,9 @@ import operator
 from sot.executor.table import Executor, native, unsupported
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
-from sot.trace.symbols import GRAPH, JOURNAL, START, Symbol
+from sot.trace.symbols import GRAPH, JOURNAL, START, Parameter, Symbol
 from sot.trace.trace import Trace
-from sot.trace.values import FALSE, NONE, SCALARS, TENSORS, TRUE, Var
+from sot.trace.values import DONE, FALSE, NONE, SCALARS, TENSORS, TRUE, Var
 
 _LITERALS = SCALARS - {bool}
 
@@ -18,6 +18,11 @@ def boolean(holds: bool) -> Var:
 
 def is_none(trace: Trace, var: Var) -> bool:
     return var.value is None if var.typed else same(trace, var, NONE)
+
+
+def is_done(trace: Trace, var: Var) -> bool:
+    """The user's state never holds DONE, so only a value that crossed a break needs a guard."""
+    return same(trace, var, DONE) if type(var.symbol) is Parameter else var.value is DONE.value
 
 
 def same(trace: Trace, left: Var, right: Var) -> bool:

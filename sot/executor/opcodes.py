@@ -12,7 +12,7 @@ from sot.executor.attributes import get_attribute
 from sot.executor.binding import make_function
 from sot.executor.expressions import compute
 from sot.executor.frames import Frame, Generator, Mode
-from sot.executor.identity import boolean, is_none, same
+from sot.executor.identity import boolean, is_done, is_none, same
 from sot.executor.iterators import direct_items
 from sot.executor.sequences import items_of, make_list, make_tuple
 from sot.executor.table import NO_KEYWORDS, Executor, Keywords, Result, unsupported
@@ -315,9 +315,7 @@ _branch(Op.JUMP_IF_NOT_NONE, lambda ex, var: not is_none(ex.trace, var))
 
 @opcode(Op.JUMP_IF_DONE)
 def _jump_if_done(ex: Executor, frame: Frame, target: int) -> None:
-    top = frame.stack[-1]
-    # Only the result of a break can be DONE without being known to be.
-    if same(ex.trace, top, DONE) if top is ex.arrived else top.value is DONE.value:
+    if is_done(ex.trace, frame.stack[-1]):
         del frame.stack[-2:]
         frame.pc = target
 

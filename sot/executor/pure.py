@@ -1,5 +1,6 @@
 """Calls of C functions that only read plain data: folded if it is known, else recorded."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -156,13 +157,33 @@ def as_int(var: Var) -> Var | None:
     return literal(int.__int__(var.value)) if is_member else None
 
 
+def is_from_numpy(kind: type, *names: str) -> bool:
+    named = class_qualname(kind).rstrip("0123456789") in names
+    return named and not class_flags(kind) & HEAP_TYPE and kind.__module__ == "numpy"
+
+
 def from_numpy(trace: Trace, var: Var) -> Var | None:
     """The number that a typed NumPy scalar is to a tensor operation."""
-    kind = type(var.value)
-    is_number = class_qualname(kind).rstrip("0123456789") in ("float", "int", "uint")
-    if not is_number or class_flags(kind) & HEAP_TYPE or kind.__module__ != "numpy":
+    if not is_from_numpy(type(var.value), "float", "int", "uint"):
         return None
-    return trace.load(var.value.item(), "{0}.item()", var.symbol)
+    number = var.value.item()
+    return literal(number) if var.known else trace.load(number, "{0}.item()", var.symbol)
+
+
+def fold_ufunc(trace: Trace, ufunc: Var, args: Sequence[Var]) -> Var:
+    """`numpy.sqrt(64)` is a constant. Anything that would warn or involves an array is a break."""
+    if any(trace.use(arg) not in (int, float) for arg in args):
+        raise unsupported("a NumPy function of anything but plain numbers")
+    trace.fix(ufunc)
+    numbers = [trace.pin(arg) for arg in args]
+    try:
+        with sys.modules["numpy"].errstate(all="raise"):
+            value = ufunc.value(*numbers)
+    except Exception:
+        value = None
+    if not is_from_numpy(type(value), "float", "int"):
+        raise unsupported("this NumPy function")
+    return trace.constant(value)
 
 
 def is_plain(*args: Var) -> bool:
