@@ -281,7 +281,7 @@ def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         raise Refused("budget", "there is no memory for a graph's input buffers") from None
 
 
-def _clones(roots: Tensors) -> Tensors:
+def _clones(roots: list[torch.Tensor]) -> Tensors:
     """A backward pass has a result for each parameter, so one call copies them all."""
     clones = [root.new_empty_strided(root.shape, root.stride()) for root in roots]
     if clones:

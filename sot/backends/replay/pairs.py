@@ -100,7 +100,7 @@ class Pair:
                 return self.attach(results, inputs)
         outputs, call = list(results[: self._count]), _Call(self, results[self._count :])
         flat = leaves(inputs) if self._is_nested else inputs
-        tokens = [_rear((call, group), *[flat[at] for at in at_]) for group, at_ in self._rears]
+        tokens = [_rear((call, group), *[flat[i] for i in places]) for group, places in self._rears]
         for group, rears in self._fronts:
             link = call, group, [outputs[index] for index in group]
             for index, tensor in zip(group, _front(link, *[tokens[r] for r in rears]), strict=True):
@@ -254,6 +254,8 @@ def _go_on(tokens: Sequence[Tensor]) -> list[Tensor]:
 
 
 class ReplayedInputs(Function):
+    """A rear. It stands for inputs on which the same outputs depend."""
+
     @staticmethod
     def forward(ctx: Any, link: tuple[_Call, Indices], *inputs: Tensor) -> Tensor:
         ctx.call, ctx.positions = link
@@ -265,6 +267,8 @@ class ReplayedInputs(Function):
 
 
 class Replay(Function):
+    """A front. It stands for the autograd node of an output."""
+
     @staticmethod
     def forward(ctx: Any, link: tuple[_Call, Indices, list[Tensor]], *tokens: Tensor) -> Any:
         ctx.call, ctx.indices, values = link
@@ -309,8 +313,9 @@ class _Order:
         seeds = [seed.detach().requires_grad_(seed.requires_grad) for seed in cotangents]
         fetch = partial(self.call.fetch, self.kept, task, set())
         found = list(pull(roots, seeds, targets, fetch)) if targets else []
-        tracked = [at for at, gradient in enumerate(found) if gradient is not None]
-        tracked = [at for at in tracked if _defined(found[at]).requires_grad]
+        tracked = [
+            at for at, value in enumerate(found) if value is not None and value.requires_grad
+        ]
         if tracked and torch.is_grad_enabled():
             inner = [*self.inner, *[seed for seed in seeds if seed.requires_grad]]
             outer = [*self.outer, *[seed for seed in cotangents if seed.requires_grad]]
@@ -324,12 +329,9 @@ class _Order:
         return found[len(wanted) :]
 
 
-def _defined(gradient: Tensor | None) -> Tensor:
-    assert gradient is not None
-    return gradient
-
-
 class ReplayGradient(Function):
+    """A front for gradients that were made with `create_graph=True`."""
+
     @staticmethod
     def forward(ctx: Any, link: tuple[_Order, list[Tensor]], *_: Tensor) -> Any:
         ctx.order, ctx.roots = link
