@@ -58,11 +58,13 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     except (SyntaxError, ValueError):
         return {}
     while pending:
-        node, class_name = definition = pending.pop()
+        definition = pending.pop()
+        node: Any = definition.node
+        class_name = definition.class_name
         if isinstance(node, ast.FunctionDef):
             found[node.name, min(n.lineno for n in (node, *node.decorator_list))].append(definition)
-        elif type(node) in _NAMELESS:
-            found[_NAMELESS[type(node)], definition.node.lineno].append(definition)
+        elif isinstance(node, ast.expr) and type(node) in _NAMELESS:
+            found[_NAMELESS[type(node)], node.lineno].append(definition)
         for child in ast.iter_child_nodes(node):
             is_member = isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)
             pending.append(Definition(child, node.name if is_member else class_name))

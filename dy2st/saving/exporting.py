@@ -4,6 +4,7 @@ The target is traced on blank tensors. torch's exporter then sees only the graph
 of plain modules that holds the target's weights under their own names.
 """
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -20,9 +21,8 @@ from dy2st.saving import private, replaying
 from dy2st.saving.values import SYMBOLIC, Number, Rows, translated_errors, unsaveable
 from sot.ir.plan import leaves, map_leaves
 from sot.trace.codegen import Recording
-from sot.trace.symbols import Constant, Guard, Symbol, symbols_in
 from sot.whole.entry import Variant, WholeEntry, WholeSegment
-from sot.whole.errors import OperatorFailed
+from sot.whole.errors import OperatorFailed, WholeGraphError
 
 # What to try for the free sizes, by dimension. The first with which the target works is taken.
 _SIZES: tuple[Callable[[int], int], ...] = (lambda dim: 3 + 2 * dim, lambda dim: 4, lambda dim: 64)
@@ -30,6 +30,15 @@ _SIZES: tuple[Callable[[int], int], ...] = (lambda dim: 3 + 2 * dim, lambda dim:
 
 def export(target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> Any:
     """`function` is what `target` runs, and gives the parameters' names."""
+    with contextlib.suppress(WholeGraphError):
+        return _export(target, function, specs, branches_on_sizes=True)
+    # A test of a free size then holds as it did for the examples, and each call checks that.
+    return _export(target, function, specs, branches_on_sizes=False)
+
+
+def _export(
+    target: Any, function: Callable[..., Any], specs: Sequence[Spec], branches_on_sizes: bool
+) -> Any:
     slots = [(slot, spec) for slot, spec in InputCheck(function, specs)._pairs if spec is not None]
     flat: list[InputSpec] = []
     trees = [_number(spec, flat) for _, spec in slots]
@@ -45,7 +54,7 @@ def export(target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> 
     owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
     skeleton = _Skeleton(owner if isinstance(owner, nn.Module) else nn.Module())
     with torch.inference_mode(False), torch.enable_grad():
-        segment, examples = _trace(fixed, flat, skeleton.example_device)
+        segment, examples = _trace(fixed, flat, skeleton.example_device, branches_on_sizes)
         program = _Program(segment, fixed, skeleton, examples)
         names = [
             s.name if s.name.isidentifier() else f"input_{at}" for at, (s, _) in enumerate(slots)
@@ -86,7 +95,7 @@ def _call(target: Callable[..., Any], args: Any, kwargs: Any, *flat: Tensor) -> 
 
 
 def _trace(
-    fixed: Any, flat: list[InputSpec], device: torch.device
+    fixed: Any, flat: list[InputSpec], device: torch.device, branches_on_sizes: bool
 ) -> tuple[WholeSegment, list[Tensor]]:
     free = {
         f"args[{at}]": [dim for dim, size in enumerate(spec.shape) if size is None]
@@ -98,7 +107,7 @@ def _trace(
         pairs = zip(shapes, flat, strict=True)
         examples = [torch.zeros(shape, dtype=spec.dtype, device=device) for shape, spec in pairs]
         try:
-            segment = entry.trace_apart(_call, (*fixed, *examples))
+            segment = entry.trace_for_saving(_call, (*fixed, *examples), branches_on_sizes)
         except OperatorFailed as failure:
             problem = problem or str(failure)
             continue
@@ -111,7 +120,7 @@ def _trace(
 
 
 class _Program:
-    """The segment's own function, with no side effects and with guards only on free sizes."""
+    """The segment's own function, without its guards and side effects."""
 
     def __init__(
         self, segment: WholeSegment, fixed: Any, skeleton: "_Skeleton", examples: list[Tensor]
@@ -119,8 +128,7 @@ class _Program:
         recording = segment.recording
         graph = copy.copy(recording.graph)
         graph.generators = []
-        checks = [check for check in recording.checks if _limits_a_free_size(check)]
-        recording = Recording(recording.arity, checks, graph, [], recording.result)
+        recording = Recording(recording.arity, [], graph, [], recording.result)
         self._fixed, self._skeleton = fixed, skeleton
         self._variant = Variant(segment, recording, self._graph)
         # A first run, which stops at the graph, shows which other tensors it reads.
@@ -143,7 +151,7 @@ class _Program:
         results = replaying.run(module, map_leaves(self._skeleton.stand_in, inputs))
         if any(isinstance(result, Rows) for result in results):
             raise unsaveable("a returned list whose length depends on tensor values")
-        return [value.tensor.item() if isinstance(value, Number) else value for value in results]
+        return [value.returned() if isinstance(value, Number) else value for value in results]
 
     def _plain(self, value: Any) -> Any:
         """Only builtin containers can be loaded where their classes are missing."""
@@ -164,21 +172,6 @@ class _Inputs(BaseException):
 
 def _stop(module: GraphModule, inputs: list[Any]) -> None:
     raise _Inputs(*inputs)
-
-
-def _limits_a_free_size(check: Symbol) -> bool:
-    if not isinstance(check, Guard) or check.form.startswith(("type(", "len(")):
-        return False
-    pending = list(symbols_in(check.args))
-    while pending:
-        symbol = pending.pop()
-        function = (
-            symbol.args[0].value if symbol.args and isinstance(symbol.args[0], Constant) else None
-        )
-        if symbol.form == "{0}.shape" or function is Tensor.numel or function is Tensor.nelement:
-            return True
-        pending += symbols_in(symbol.args)
-    return False
 
 
 class _Skeleton(nn.Module):

@@ -50,5 +50,5 @@ def require(holds: torch.Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
-def assume(holds: Any) -> None:
-    torch._check(holds)
+def is_fixed(size: Any) -> bool:
+    return bool(size.node.expr.is_number)

@@ -25,8 +25,15 @@ def run(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     whole = Subgraph.whole(module)
     found = dict(zip(whole.inputs, inputs, strict=True))
     copies: list[tuple[Node, Tensor, int]] = []
+    wants_grad = True
     for node in whole.nodes:
         args, kwargs = arguments_of(node, found)
+        # The exporter fails on a branch under `no_grad`, so operands are detached instead.
+        if node.target is private_torch.set_grad_enabled:
+            [wants_grad] = args
+            continue
+        if not wants_grad:
+            args, kwargs = map_leaves(_detached, args), {k: _detached(v) for k, v in kwargs.items()}
         place = node.meta.get("place") or getattr(node.target, "place", None)
         with translated_errors(place, f"this {call_name(node)}"):
             if not isinstance(node.target, Control):
@@ -50,6 +57,10 @@ def run(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     return substitute(list(whole.outputs), found)
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     target = node.target
     if isinstance(target, Read):
@@ -60,8 +71,8 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(target, Require):
         return None if args[0] is True else private.require(as_tensor(args[0]), target.message)
     if target is check:
-        return private.assume(args[0] == args[1])
-    if target in MODE_SWITCHES and target is not private_torch.set_grad_enabled:
+        return _check(*args)
+    if target in MODE_SWITCHES:
         raise unsaveable("an autocast block")
     if target is operator.getitem and isinstance(args[0], list | tuple):
         return args[0][args[1]]
@@ -83,9 +94,22 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     )
 
 
+def _check(value: Any, expected: Any) -> None:
+    if isinstance(value, Number):
+        holds = value.tensor == expected
+        private.require(holds, "a test of a size goes another way than when this model was saved")
+    elif isinstance(value, values.SYMBOLIC) and not private.is_fixed(value):
+        raise unsaveable("code that needs the exact value of a free size")
+    elif value != expected:
+        raise ValueError(f"it gives {value}, but gave {expected} when it was traced")
+
+
 def _narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Apply the parts of a subscript that hold numbers, which torch cannot trace in a body."""
-    parts = list(index) if type(index) is tuple else [index]
+    parts = [
+        Number(p) if isinstance(p, Tensor) and not p.ndim and p.dtype is torch.int64 else p
+        for p in (index if type(index) is tuple else [index])
+    ]
     if not any(isinstance(leaf, (Number, *values.SYMBOLIC)) for leaf in leaves(parts)):
         return tensor, index
     widths = [
@@ -226,6 +250,8 @@ class _Cond(_Control):
 
     def run(self) -> list[Any]:
         kinds, flat = self.target.kinds, self.operands.flat
+        if type(self.test) is bool:  # a test of a size that turns out to be fixed
+            return run(self.target.bodies[not self.test].module, self.given)
         seen = [self.probe(body, flat, self.operands.rebuild) for body in self.target.bodies]
         self.ensure_apart(flat)
         written = sorted(self.written)
@@ -314,7 +340,7 @@ class _Loop(_Control):
             for v, like in zip(state, likes, strict=True)
         ]
         carried = [
-            as_tensor(self.test).clone(),
+            as_tensor(self.test),
             *leaves(starts),
             *[captured.flat[at] for at in written],
         ]
@@ -341,7 +367,7 @@ class _Loop(_Control):
             return loop(lambda *state: state[0].clone(), turn, first, inner[len(carried) :])
 
         # An empty list of operands cannot be written to the file.
-        operands = (*carried, *(captured.flat or [as_tensor(0)]))
+        operands = (*map(_fresh, carried), *(captured.flat or [as_tensor(0)]))
         outputs: Sequence[Tensor]
         if any(lists):
             outputs = turns(*operands)

@@ -42,6 +42,10 @@ class Number:
 
     tensor: Tensor
 
+    def returned(self) -> Any:
+        """The format has no output that is a changing bool, so that stays a tensor."""
+        return self.tensor if self.tensor.dtype is torch.bool else self.tensor.item()
+
 
 def as_tensor(value: Any, kind: type | None = None) -> Tensor:
     if isinstance(value, Number):
@@ -85,9 +89,9 @@ _ON_SIZES: dict[Any, Callable[..., Any]] = {
     max: _fold(torch.sym_max),
     int: torch.sym_int,
     float: torch.sym_float,
-    operator.not_: torch.sym_not,
-    operator.truth: lambda value: value if isinstance(value, torch.SymBool) else value != 0,
 }
+# The exporter takes every free size to be 2 or more, and would decide these tests by that.
+_TESTS = {getattr(operator, name) for name in "lt le eq ne gt ge truth not_".split()} | {bool}
 _ON_BOOLS = (operator.and_, operator.or_, operator.xor)
 _ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
     **{
@@ -120,8 +124,8 @@ def calculate(function: Any, args: list[Any]) -> Any:
         return _fold(lambda a, b: calculate(operator.add, [a, b]))(*args[1:], *args[0])
     if function is operator.is_not:  # Whether a variable is bound. Here every one is.
         return args[0] is not args[1]
-    if not any(isinstance(arg, Number) for arg in args):
-        is_free = any(isinstance(arg, SYMBOLIC) for arg in args)
+    is_free = any(isinstance(arg, SYMBOLIC) for arg in args)
+    if not any(isinstance(arg, Number) for arg in args) and not (is_free and function in _TESTS):
         return (_ON_SIZES.get(function, function) if is_free else function)(*args)
     if function not in _ON_NUMBERS:
         raise TypeError("its operand depends on tensor values")

@@ -7,14 +7,15 @@ import torch
 from sot.executor.identity import boolean
 from sot.executor.table import NO_KEYWORDS, Result
 from sot.ir.control import Cond
+from sot.trace.symbols import Node
 from sot.trace.values import NONE, NULL, TENSORS, TRUE, Var
-from sot.whole import changes, markers, regions
+from sot.whole import changes, markers, regions, sizes
 from sot.whole.changes import Entry
 from sot.whole.errors import Refusal
 from sot.whole.kinds import Mismatch
 from sot.whole.merging import Merger
 from sot.whole.regions import Executor, Outline, Path, Raises
-from sot.whole.stand_ins import DEAD, is_on_data, now
+from sot.whole.stand_ins import DEAD, is_on_data, now, on_data
 from sot.whole.table import PASS, whole
 from sot.whole.trace import RETURNED, SKIPPED
 
@@ -25,11 +26,20 @@ OPERANDS = 4
 def test_of(ex: Executor, value: Var) -> Var | None:
     """The truth of a tensor or of a number that depends on one. None for any other value."""
     if ex.trace.use(value) not in TENSORS and not is_on_data(value):
-        return None
+        size = free_size_in(ex, value)
+        return None if size is None else on_data(bool(value.value), Node(operator.truth, (size,)))
     test = ex.call(ex.trace.constant(operator.truth), [value], NO_KEYWORDS)
     assert test is not None
     known = regions.decision(ex, test)
     return test if known is None else boolean(known)
+
+
+def free_size_in(ex: Executor, value: Var) -> Node | None:
+    """The node of a number that depends on a free size, if tests of those are to be branches."""
+    if not ex.hints.branches_on_sizes or not value.symbolic:
+        return None
+    symbol = sizes.in_graph(value.symbol)
+    return symbol if isinstance(symbol, Node) else None
 
 
 @whole(markers.truth)

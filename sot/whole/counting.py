@@ -169,6 +169,8 @@ def _iter(ex: Executor, iterable: Var, *more: Var) -> Result:
                 raise Refusal(
                     "unconverted", reason + ", and only a for statement can go through them"
                 )
+            if ex.trace.is_for_saving:
+                ex.trace.pin(length)
     return PASS
 
 

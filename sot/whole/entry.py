@@ -172,10 +172,13 @@ class WholeEntry(Entry):
         except OperatorFailed as failure:
             raise WholeGraphError(f"With these arguments the call fails with {failure}") from None
 
-    def trace_apart(self, function: Function, args: tuple[Any, ...]) -> WholeSegment:
+    def trace_for_saving(
+        self, function: Function, args: tuple[Any, ...], branches_on_sizes: bool
+    ) -> WholeSegment:
         """Trace a call as if there had been no other, and keep it out of the cache."""
         flags = dataclasses.replace(settings(), allow_dynamic_shape=True)
         root = self._root(flags, *code_and_owner(function), len(args), ())
+        _hints[root.start.history] = Hints(is_for_saving=True, branches_on_sizes=branches_on_sizes)
         with _rehearsing:
             return self._trace(root, [function, *args])
 

@@ -49,6 +49,10 @@ class Hints:
     programs: dict[int, tuple[CodeType, Program]] = field(default_factory=dict)
     """By the id of a code object: that object, and its converted form."""
 
+    is_for_saving: bool = False
+    branches_on_sizes: bool = False
+    """Whether a test of a free size is a `cond`, and not a guard or a check."""
+
     def __contains__(self, remedy: Hashable) -> bool:
         return remedy in self.remedies
 
@@ -62,7 +66,7 @@ class WholeExecutor(OpcodeExecutor):
     ) -> None:
         super().__init__(history, settings)
         self.trace = WholeTrace(history, settings.allow_dynamic_shape, self._site)
-        self.hints = hints
+        self.hints, self.trace.is_for_saving = hints, hints.is_for_saving
         self.changed: list[str] = []
         """The outer places that the call leaves changed."""
         self.error: str | None = None

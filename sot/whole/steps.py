@@ -12,7 +12,7 @@ from sot.trace.codegen import Recording
 from sot.trace.signals import Break, Stop
 from sot.trace.symbols import GRAPH, JOURNAL, Constant, Node, symbols_in
 from sot.trace.values import NONE, NULL, TENSORS
-from sot.whole import markers, regions
+from sot.whole import branches, markers, regions
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data, on_data
@@ -46,6 +46,8 @@ def wrap(steps: Sequence[Step]) -> list[Step]:
 def _branch(ex: Executor, frame: Frame, target: int) -> None:
     test = frame.stack[-1]
     if not is_on_data(test):
+        if branches.free_size_in(ex, test) is not None and not frame.hidden:
+            ex.convert(frame, is_needed=False)
         return
     if (known := regions.decision(ex, test)) is not None:
         frame.stack[-1] = boolean(known)

@@ -21,7 +21,7 @@ from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Var
-from sot.whole import changes
+from sot.whole import changes, sizes
 from sot.whole.changes import Writes
 from sot.whole.errors import Refusal
 from sot.whole.stand_ins import Run, Unusable, is_older, now
@@ -71,6 +71,7 @@ class WholeTrace(Trace):
     def __init__(self, history: History, dynamic: bool, site: Callable[[], Hashable]) -> None:
         super().__init__(history, dynamic, site)
         self.graph = WholeGraph()
+        self.is_for_saving = False
         self.undo = Undo()
         self.regions: list[Region] = []
         self.runs: set[Symbol] = set()
@@ -108,6 +109,8 @@ class WholeTrace(Trace):
         """A whole graph has no break to offer, so each new value is traced."""
 
     def _expect(self, var: Var) -> None:
+        if self.is_for_saving:
+            var.symbol = sizes.in_graph(var.symbol)
         if self.regions and var.symbol.stage == GRAPH:
             self.regions[-1].pinned.append((var, var.symbol))
         super()._expect(var)

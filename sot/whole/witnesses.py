@@ -109,6 +109,9 @@ def _run(trace: WholeTrace, op: Operation, function: Function, args: Any, kwargs
     if indexes:
         attempts.append(lambda: function(*_first_items(op, args), **kwargs))
     attempts.append(lambda: _on_shapes(trace, function, args, kwargs))
+    if trace.has_diverged and any(not tensor.numel() for tensor in tensors_in(args)):
+        filled = map_leaves(_filled, args)
+        attempts.append(lambda: _run(trace, op, function, filled, kwargs))
     if trace.has_diverged and not all(t.is_cpu for t in tensors_in([args, list(kwargs.values())])):
         # A bad value is fatal on an accelerator, and this path may never see these.
         if indexes:
@@ -119,10 +122,18 @@ def _run(trace: WholeTrace, op: Operation, function: Function, args: Any, kwargs
     for attempt in attempts:
         try:
             return attempt()
-        except Exception as error:
+        except (Exception, OperatorFailed) as error:
             failure = failure or f"{type(error).__name__} in {op.name}: {error}"
             trace.has_diverged = True
     raise OperatorFailed(failure)
+
+
+def _filled(value: Any) -> Any:
+    """In place of an empty tensor, which a path that tests for that would never see."""
+    if not isinstance(value, torch.Tensor) or value.numel():
+        return value
+    blank = value.new_zeros([size or 1 for size in value.shape])
+    return _copy(blank.requires_grad_(value.requires_grad))
 
 
 def _first_items(op: Operation, args: list[Any]) -> list[Any]:

@@ -213,6 +213,14 @@ def test_one_graph_serves_every_path(function, same_as_eager):
     same_as_eager(function, VECTORS)
 
 
+def test_a_branch_is_traced_although_this_call_selects_nothing(same_as_eager):
+    def function(x):
+        chosen = x[x > 5]
+        return chosen.max() + chosen[0] if len(chosen) else x.min()
+
+    same_as_eager(function, VECTORS)
+
+
 def test_outer_objects_are_carried(same_as_eager):
     def function(x, state, log):
         while x.abs().max() > 1:

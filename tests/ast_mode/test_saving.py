@@ -83,7 +83,9 @@ def test_lists_jumps_and_writes_in_place(path):
                 rows.append(total * 1)
             if total.sum() > 40:
                 break
-        assert total.sum() > -1000, "too small"
+        with torch.no_grad():
+            total = total if total[0] > 0 else -total
+        assert total.abs().sum() < 1000, "too large"
         return {"rows": torch.stack(rows + [total], dim=1), "mean": total / len(x)}
 
     dy2st.save(function, path, BATCH)
@@ -102,6 +104,17 @@ def test_saving_leaves_the_model_alone_and_keeps_its_names(path):
     loaded, x = dy2st.load(path), torch.randn(5, 4)
     torch.testing.assert_close(loaded(x), model(x))
     torch.testing.assert_close(dict(loaded.state_dict()), dict(model.state_dict()))
+
+
+def test_a_test_of_a_free_size_is_a_branch_or_is_checked(path):
+    dy2st.save(lambda x: x + 1 if len(x) == 1 else -x, path, BATCH)
+    loaded = dy2st.load(path)
+    torch.testing.assert_close(list(map(loaded, INPUTS[1:])), [-INPUTS[1], INPUTS[2] + 1])
+    dy2st.save(lambda x: x[0] if len(x) == 1 else -x, path, BATCH)
+    loaded = dy2st.load(path)
+    torch.testing.assert_close(loaded(INPUTS[1]), -INPUTS[1])
+    with pytest.raises(RuntimeError, match="a test of a size"):
+        loaded(INPUTS[2])
 
 
 def test_named_and_nested_inputs(path):
@@ -149,6 +162,7 @@ def casts_automatically(x):
         (writes_to_either_tensor, "a write in place"),
         (casts_automatically, "autocast"),
         (lambda x: x.tolist(), "value"),
+        (lambda x: [row + 1 for row in x], "exact value of a free size"),
     ],
 )
 def test_a_refusal_leaves_the_old_file(target, words, path):

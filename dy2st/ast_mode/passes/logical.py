@@ -60,6 +60,14 @@ class _Logic(syntax.Transformer):
         node.ifs = list(map(_as_test, node.ifs))
         return self.generic_visit(node)
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """The compiler may inline `any` and `all` of a generator, as a loop with no markers."""
+        self.generic_visit(node)
+        if getattr(node.func, "id", None) in ("any", "all") and len(node.args) == 1:
+            if isinstance(node.args[0], ast.GeneratorExp):
+                node.args = [marker(markers.join, node, self.labels.next(), node.args[0])]
+        return node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
         left_of = markers.left_of_and if isinstance(node.op, ast.And) else markers.left_of_or
