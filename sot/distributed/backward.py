@@ -119,6 +119,10 @@ class Backward:
 
     def run(self, call: _Call, cotangents: Sequence[Any], needs: list[bool]) -> list[Any]:
         is_plain = not (torch.is_grad_enabled() or private_torch.interposed_mode())
+        try:
+            boundary.check_inputs(cotangents)
+        except Unlowerable:
+            is_plain = False
         key, operands = boundary.unwrap(cotangents) if is_plain else ([], [])
         key += needs, private_dtensor.switches(), Modes.current()
         found = next((known for known in self._passes if known.key == key), None)
@@ -234,16 +238,13 @@ class _Playback(Tape):
         if node.target is not op:
             raise RuntimeError(f"dy2st expected {node.target} in a repeated run, but met {op}")
         if "results" not in node.meta:  # a write or a wait
-            return args[0] if private_torch.returns_one_tensor(op) else None
-        values = [
-            None
-            if n is None
-            else self._saved[n].data
-            if n in self._saved
-            else n.meta["layout"].empty()
-            for n in node.meta["results"]
-        ]
+            return kwargs.get("out", args[0]) if private_torch.returns_one_tensor(op) else None
+        pairs = zip(node.meta["results"], node.meta["numbers"], strict=True)
+        values = [number if result is None else self._value(result) for result, number in pairs]
         return values[0] if node.meta["results"] == [node] else values
+
+    def _value(self, node: Node) -> torch.Tensor:
+        return self._saved[node].data if node in self._saved else node.meta["layout"].empty()
 
     def finish(self, placeholders: dict[Node, Node]) -> None:
         if self.refusal is not None or len(self.calls) != len(self._script):

@@ -146,6 +146,7 @@ class Tape(private_dtensor.Observer):
                 self.storages[tensor.untyped_storage()] = value
         if made:
             node.meta["results"] = results
+            node.meta["numbers"] = [None if tensors_in(v) else v for v in leaves(result)]
 
     def _constant(self, data: torch.Tensor) -> None:
         """Python data became a tensor. Each run makes its own, since it may be written to."""

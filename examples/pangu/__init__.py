@@ -1,0 +1,1 @@
+"""A PanGu-Alpha style language model, on one process or many. See docs/distributed.md."""
