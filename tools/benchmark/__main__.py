@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", nargs="+", type=int, help="default: 1 and, on a CPU, all")
     add("--rounds", type=int, default=7)
     add("--warm-caches", action="store_true", help="keep the usual disk caches, not empty ones")
+    add("--cpu-time", action="store_true", help="for a busy machine; it suits only one CPU thread")
     add("--seconds", type=float, default=math.inf, help="give up on what has not run by then")
     add("--out", type=Path, default=Path("build/bench"), help="folder for the table, JSON and plot")
     return parser
@@ -52,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
             for workload in workloads:
                 if time.monotonic() < deadline or not figures:
                     print(f"{workload.name}, threads: {threads}", file=sys.stderr, flush=True)
-                    setting = Setting(args.device, threads, caches, deadline)
+                    setting = Setting(args.device, threads, caches, deadline, args.cpu_time)
                     figures += measure(workload, names, setting, args.rounds)
                     _write(figures, args)
     print((args.out / "bench.md").read_text())
@@ -62,6 +63,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _write(figures: list[Figures], args: argparse.Namespace) -> None:
     """After each workload, so that a run which is cut short leaves its figures."""
     about = report.hardware(args.device) | {"caches": "warm" if args.warm_caches else "cold"}
+    about["clock"] = "processor time" if args.cpu_time else "wall time"
     heading = "# Benchmark\n\n" + "".join(f"- {key}: {value}\n" for key, value in about.items())
     data = {**about, "rounds": args.rounds, "figures": list(map(asdict, figures))}
     args.out.mkdir(parents=True, exist_ok=True)

@@ -27,6 +27,8 @@ class Setting(NamedTuple):
     """Where each contestant keeps its disk caches. None leaves them in their usual places."""
     deadline: float
     """By `time.monotonic`."""
+    cpu_time: bool
+    """Whether steps are timed by the processor time of their process."""
 
 
 class Failed(Exception):
@@ -87,6 +89,7 @@ class _Session:
 
     def __init__(self, name: str, workload: Workload, setting: Setting) -> None:
         self._contestant, self._workload, self._device = CONTESTANTS[name], workload, setting.device
+        self._clock = time.process_time if setting.cpu_time else time.perf_counter
         torch.set_num_threads(setting.threads)
         for flag in ("SOT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR") if setting.caches else ():
             os.environ[flag] = f"{setting.caches}/{name}/{flag.lower()}"
@@ -142,9 +145,9 @@ class _Session:
             Path("/proc/self/clear_refs").write_text("5")
 
     def _timed(self, step: Step, count: int) -> float:
-        start = time.perf_counter()
+        start = self._clock()
         for i in range(count):
             step(i)
         if self._device != "cpu":
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return self._clock() - start

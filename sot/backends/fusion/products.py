@@ -16,8 +16,8 @@ FACTORS = {
 }
 _FEW_ROWS = 16
 """With so few rows, reading the weights once is most of the work, and packing them cannot pay."""
-_DEEP = 256
-"""From this depth on, adding up a dot product's lanes costs so little that twice the rows pay."""
+_DEEP, _DEEP_ELEMENTS = 256, 32 << 10
+"""A deep dot product spends little on adding up its lanes, and pays while its rows stay cached."""
 # Multiply-adds below which a call's overhead matters more than its blocking.
 _SMALL_BY_ROWS, _SMALL_BY_DOTS, _SMALL_BY_ELEMENTS = 1 << 19, 1 << 15, 1 << 10
 
@@ -39,11 +39,14 @@ def product(memory: Memory, *views: View) -> Product:
         raise Unfusable
     batch, rows, columns = (1, *views[0].size)[-3:]
     depth, strides = views[1].size[-1], [_strides(view) for view in views]
-    work = rows * columns * depth
+    # These routines use vectors of eight. Where BLAS has sixteen, they keep only the least work.
+    weight = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
+    few, work = rows * weight <= _FEW_ROWS, rows * columns * depth * weight
     if strides[1][2] == strides[2][1] == 1:
-        pays = rows <= _FEW_ROWS * (2 if depth >= _DEEP else 1) or work <= _SMALL_BY_DOTS
+        deep = weight == 1 and depth >= _DEEP and rows * depth <= _DEEP_ELEMENTS
+        pays = few or deep or work <= _SMALL_BY_DOTS
     elif columns == 1 or strides[2][2] == 1:
-        pays = 1 < rows <= _FEW_ROWS or work <= _SMALL_BY_ROWS
+        pays = (few and rows > 1) or work <= _SMALL_BY_ROWS
     else:
         pays = work <= _SMALL_BY_ELEMENTS
     if not pays or any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):
