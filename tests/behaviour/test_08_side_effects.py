@@ -171,9 +171,10 @@ class TestTensorWrites(Lesson):
         return constant, torch.zeros(2)
 
     @agrees
-    def test_version_counter(x):
+    def test_version_counter_advances(x):
+        before = x._version
         x.add_(1).mul_(2)
-        return x._version
+        return x._version > before
 
 
 class TestRandomness(Lesson):

@@ -176,6 +176,39 @@ class Sub(Top):
         return super().run(x + 1) if x.sum() > 0 else super().run(x)
 
 
+class TestDeferredReads(Lesson):
+    """A value that is only stored, or only decides whether to raise, is read after the graph."""
+
+    @breaks(0, sharing([]))
+    def test_logged_item(x, log):
+        y = x + 1
+        log.append(y.sum().item() + 1)
+        return y * 2
+
+    @agrees(sharing([]))
+    def test_item_has_the_value_of_its_moment(x, log):
+        y = x + 1
+        first = y[0]
+        log.append(first.item())
+        y.mul_(5)
+        log.append(first.item())
+
+    @agrees([(x, torch.zeros(4), []) for x in signed()], raises=ValueError, restarts=True)
+    def test_nothing_after_a_raise_happens(x, total, log):
+        log.append("before")
+        if (x * 2).sum() < 0:
+            raise ValueError("negative")
+        total += torch.rand(4)
+        log.append("after")
+
+    @agrees(signed(), raises=ValueError, restarts=True)
+    def test_raise_protects_a_later_operation(x):
+        at = (x.sum() < 0).long() * 99
+        if at > 3:
+            raise ValueError("out of range")
+        return x[at]
+
+
 class TestLoops(Lesson):
     @agrees([torch.full((2,), float(n)) for n in (40, 900, 3, 5000)], traces=4)
     def test_while_is_a_cycle_of_segments(x):
