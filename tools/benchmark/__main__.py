@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--warm-caches", action="store_true", help="keep the usual disk caches, not empty ones")
     add("--cpu-time", action="store_true", help="for a busy machine; it suits only one CPU thread")
     add("--seconds", type=float, default=math.inf, help="give up on what has not run by then")
+    add("--tensor-parallel", action="store_true", help="time a step on two gloo ranks instead")
     add("--out", type=Path, default=Path("build/bench"), help="folder for the table, JSON and plot")
     return parser
 
@@ -38,6 +39,11 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(arguments)
+    if args.tensor_parallel:
+        from . import tensor_parallel  # slow to import
+
+        print(tensor_parallel.table(args.rounds))
+        return 0
     listed = [workload for suite in args.suites for workload in SUITES[suite]]
     workloads = [w for w in listed if any(word in w.name for word in args.k.split(","))]
     if not workloads or args.rounds < 1:
