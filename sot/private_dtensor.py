@@ -54,12 +54,9 @@ def has_plain_shard(tensor: Any) -> bool:
 def sharding_of(tensor: Any) -> tuple[Any, ...]:
     """All that tells DTensors of one global layout apart. Compare it, since hashing is slow."""
     spec, local = tensor._spec, tensor._local_tensor
-    return spec.mesh, spec.placements, spec.shard_order, type(local), local.shape, local.stride()
-
-
-def group_names(tensor: Any) -> Any:
-    """Equal meshes may still communicate through different process groups."""
-    return getattr(tensor._spec.mesh, "_dim_group_names", None)
+    # Equal meshes may still communicate through different process groups.
+    mesh = spec.mesh, getattr(spec.mesh, "_dim_group_names", None)
+    return *mesh, spec.placements, spec.shard_order, type(local), local.shape, local.stride()
 
 
 def switches() -> tuple[Any, ...]:

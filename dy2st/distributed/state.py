@@ -53,9 +53,10 @@ class State:
         if self._optimizer is None:
             return
         parameters = self._optimized()
+        is_lazy = not isinstance(self._optimizer, torch.optim.Adagrad)  # Its constructor fills it.
         for name, slots in self._slots().items():
             new = {slot: values[f"state.{name}.{slot}"] for slot in slots}
-            if "step" in new and float(new["step"]) == 0:
+            if "step" in new and float(new["step"]) == 0 and is_lazy:
                 # Not every optimizer starts from zeros, so it makes this state itself.
                 self._optimizer.state.pop(parameters[name], None)
             elif new:

@@ -144,14 +144,17 @@ class Pangu(nn.Module):
         positions = torch.arange(length, device=x.device).repeat(rows, 1)
         if start is not None:
             positions = positions + start[:, None]
-        indices = placed_like(positions, x)
+
+        def at_positions(table: nn.Embedding) -> Tensor:
+            return table.weight[:length] if start is None else table(positions)
+
         if self.is_first_stage:
-            x = by_rows(self.word_embedding(x)) + self.position_embedding(indices)
+            x = by_rows(self.word_embedding(x)) + at_positions(self.position_embedding)
         for block in self.blocks.values():
             x = self._run(block, x, positions)
         if not self.is_last_stage:
             return x
-        query = by_rows(self.query_embedding(indices))
+        query = by_rows(torch.zeros_like(x) + at_positions(self.query_embedding))
         x = self._run(self.top_query_layer, self.norm(x), positions, query)
         return by_rows(F.linear(by_rows(x), self.word_embedding.weight))
 

@@ -35,10 +35,7 @@ def unwrap(inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             local = local_of(value)
             twins = seen.setdefault(id(value), len(key)), seen.setdefault(id(local), len(key))
             layout = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-            sharding = kind is DTensor and (
-                private_dtensor.sharding_of(value),
-                private_dtensor.group_names(value),
-            )
+            sharding = kind is DTensor and private_dtensor.sharding_of(value)
             key.append((twins, layout, sharding, private.tensor_kind(local)))
             operands.append(local)
         else:

@@ -137,12 +137,14 @@ def _objection(
     node: Node, operands: list[Any], given: list[torch.Tensor], calls: list[Node]
 ) -> str | None:
     """Find what a call does out of the tape's sight."""
+    is_ours = str(getattr(node.target, "__module__", "")).startswith("sot.")
+    if is_ours or node.target is torch.autograd.grad:
+        return None
     if any(call.target is torch.tensor for call in calls):
         listed = tensors_in([arg for arg in operands if isinstance(arg, list | tuple)])
         if any(tensor.numel() == 1 for tensor in listed):
             return "reads tensors in a list on the host"
     refusal = rules.call_objection(node, given)
-    is_ours = str(getattr(node.target, "__module__", "")).startswith("sot.")
-    if refusal is None or is_ours or refusal.code == "autocast":
+    if refusal is None or refusal.code == "autocast":
         return None
     return f"cannot be recorded ({refusal.reason})"

@@ -85,7 +85,7 @@ RESHAPES_IN_PLACE = _names("""
     requires_grad""")
 
 # With changing sizes, the rank of these results can change.
-RANK_BY_SIZES = _names("squeeze")
+RANK_BY_SIZES = _names("squeeze cov corrcoef")
 RANK_BY_ARGUMENTS = _names("flatten tensordot")
 
 # Depending on sizes and strides, these return a view or a copy.

@@ -22,7 +22,7 @@ SECONDS = 240
 # The ranks are forked from a server that has imported torch and has never started a thread.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.tensor.parallel", "torch.distributed.checkpoint"]
+    ["torch._dynamo", "torch.distributed.tensor.parallel", "dy2st.distributed", "pytest"]
 )
 
 

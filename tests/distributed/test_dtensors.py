@@ -1,5 +1,7 @@
 """DTensors in traced code. Each `on_ranks` function runs on both ranks."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from sharded import (
 )
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 import dy2st.distributed
 import sot
@@ -233,6 +236,71 @@ def test_captured_backward_accumulates_as_eager_does():
 
     agree(step, lambda call: mlp_inputs(call, grad=True))
     assert_all_lowered()
+
+
+@on_ranks
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_loss_leaves_a_captured_backward_with_its_history(keeps):
+    def step(x, up, down):
+        loss = mlp(x, up, down).sum()
+        loss.backward(retain_graph=keeps)
+        return loss
+
+    def differentiate(loss, inputs, call):
+        with nullcontext() if keeps else pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+        return [weight.grad for weight in inputs[1:]]
+
+    compare_gradients(step, differentiate)
+    assert_all_lowered()
+
+
+@on_ranks
+def test_autocast_and_random_numbers_in_a_backward_graph():
+    def function(x, up, down):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = x.float() @ up.float()
+        dropped = torch.nn.functional.dropout(hidden.to_local().double(), 0.5)
+        return dropped * down.to_local().sum(1)
+
+    def differentiate(result, inputs, call):
+        return torch.autograd.grad(result.sum(), inputs[1]), torch.rand(1)
+
+    compare_gradients(function, differentiate)
+    assert_all_lowered()
+
+
+@on_ranks
+def test_a_sharded_loss():
+    def step(x, up, labels):
+        torch.nn.functional.cross_entropy(x @ up, labels).backward()
+        return up.grad
+
+    with loss_parallel():
+        agree(step, lambda call: [*mlp_inputs(call, grad=True)[:2], torch.randint(5, (3,))])
+    assert_all_lowered()
+
+
+@on_ranks
+def test_foreach_optimizer_with_clipping_and_a_schedule():
+    def losses(is_static):
+        torch.manual_seed(0)
+        model = parallelize_module(torch.nn.Linear(3, 4), line(), ColwiseParallel())
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, foreach=True)
+        optimizer.register_step_pre_hook(lambda *_: clip(model))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        step = dy2st.distributed.to_static(model, torch.nn.MSELoss(), optimizer)
+        dy2st.enable_to_static(is_static)
+        found = [(step(torch.randn(2, 3), torch.ones(2, 2)), schedule.step()) for _ in range(8)]
+        return found, str(step.program())
+
+    def clip(model):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    (expected, _), (found, text) = losses(False), losses(True)
+    assert_same(found, expected)
+    assert "_foreach_addcdiv_" in text, records("break", "refusal")
+    assert not [text for text in records("refusal") if "on DTensors" in text], records("refusal")
 
 
 # Ranks that are out of step

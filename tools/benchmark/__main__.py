@@ -33,12 +33,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=math.inf, help="give up on what has not run by then")
     add("--tensor-parallel", action="store_true", help="time a step on two gloo ranks instead")
     add("--out", type=Path, default=Path("build/bench"), help="folder for the table, JSON and plot")
+    add("--tensor-parallel", action="store_true", help="time a step on two gloo ranks instead")
     return parser
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(arguments)
+    if args.tensor_parallel:
+        from . import tensor_parallel  # slow to import
+
+        print(tensor_parallel.table(max(args.rounds, 1)))
+        return 0
     if args.tensor_parallel:
         from . import tensor_parallel  # slow to import
 

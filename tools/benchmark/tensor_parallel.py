@@ -4,7 +4,6 @@ The time outside collectives is the CPU time of the calling thread. gloo sends a
 of its own while that thread sleeps, so it holds the launch of each collective, and no waiting.
 """
 
-import argparse
 import datetime
 import json
 import os
@@ -94,7 +93,7 @@ def _rank(rank: int, folder: Path, rounds: int) -> None:
     dist.destroy_process_group()
 
 
-def table(rounds: int = 7) -> str:
+def table(rounds: int) -> str:
     """Run the ranks, and return their figures as Markdown."""
     with tempfile.TemporaryDirectory() as name:
         torch.multiprocessing.spawn(_rank, (Path(name), rounds), RANKS)
@@ -108,9 +107,3 @@ def table(rounds: int = 7) -> str:
         cells = [f"{ms:.1f}" for ms in found["eager_ms"]] + [f"{r:.2f}" for r in found["ratios"]]
         lines.append(f"| {' | '.join([workload, *cells])} |")
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    print(table(max(parser.parse_args().rounds, 1)))
