@@ -42,6 +42,7 @@ def keeper():
 def run(keeper, pytester):
     def run(source, *arguments):
         pytester.makepyfile(test_project=HEADER + source)
-        return pytester.runpytest_inprocess(*PLUGIN, "-rA", *arguments, plugins=[keeper])
+        quick = "-p", "no:unraisableexception"  # It ends each run with five full collections.
+        return pytester.runpytest_inprocess(*PLUGIN, *quick, "-rA", *arguments, plugins=[keeper])
 
     return run
