@@ -17,7 +17,7 @@ from dy2st.ast_mode.passes.syntax import MARKER_PREFIX
 from sot.whole import markers
 from sot.whole.errors import NoSource
 
-_NAMELESS = {
+_NAMELESS: dict[type, str] = {
     ast.Lambda: "<lambda>",
     ast.ListComp: "<listcomp>",
     ast.SetComp: "<setcomp>",
@@ -62,9 +62,10 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
         node: Any = definition.node
         class_name = definition.class_name
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(n.lineno for n in (node, *node.decorator_list))].append(definition)
-        elif isinstance(node, ast.expr) and type(node) in _NAMELESS:
-            found[_NAMELESS[type(node)], node.lineno].append(definition)
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            found[node.name, first_line].append(definition)
+        elif name := _NAMELESS.get(type(node)):
+            found[name, node.lineno].append(definition)
         for child in ast.iter_child_nodes(node):
             is_member = isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)
             pending.append(Definition(child, node.name if is_member else class_name))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sot.executor import modes, sequences, tensors
+from sot.executor import mappings, modes, sequences, tensors
 from sot.executor.pure import NotPlain
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.ir.control import Read
@@ -14,7 +14,8 @@ from sot.ir.plan import map_leaves, tensors_in
 from sot.trace.graph import FIXED
 from sot.trace.symbols import Node
 from sot.trace.trace import tree_of
-from sot.trace.values import SCALARS, TENSORS, Var
+from sot.trace.values import SCALARS, TENSORS, Var, literal
+from sot.whole import polyfills
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor
 from sot.whole.stand_ins import is_on_data, on_data
@@ -129,6 +130,16 @@ def _test_type(ex: Executor, *args: Var, **kwargs: Var) -> Result:
         reason = "whether this number is an int or a float depends on tensor values"
         raise Refusal("different-types", reason)
     return PASS
+
+
+def split(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> bool:
+    """Go on with one call for each value of a bool among the arguments, if there is one."""
+    for where, arg in (*enumerate(args), *kwargs.items()):
+        if is_on_data(arg) and type(arg.value) is bool:
+            given = sequences.make_tuple(list(args)), mappings.make_keywords(ex.trace, kwargs)
+            ex.run(polyfills.call_both_ways, callee, literal(where), *given)
+            return True
+    return False
 
 
 def tame(ex: Executor, args: Sequence[Var]) -> bool:

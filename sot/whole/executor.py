@@ -200,6 +200,8 @@ class WholeExecutor(OpcodeExecutor):
                     return result
             elif stop.code == "error" and casts.tame(self, args):
                 return super().call(callee, args, kwargs)
+            elif stop.code == "data-dependent-value" and casts.split(self, callee, args, kwargs):
+                return None
             elif stop.code in ("cache-miss", "import"):
                 _warm_up(self, stop, callee, args, kwargs)
             raise

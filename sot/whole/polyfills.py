@@ -22,6 +22,19 @@ def emit_all(texts: list[str], file: Any) -> None:
         emit(text, file)
 
 
+def call_both_ways(function: Callable[..., Any], where: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call that needs the exact value of the bool at this position or keyword."""
+    if kwargs[where] if type(where) is str else args[where]:
+        return _call_with(True, function, where, args, kwargs)
+    return _call_with(False, function, where, args, kwargs)
+
+
+def _call_with(flag: bool, function: Callable[..., Any], where: Any, args: Any, kwargs: Any) -> Any:
+    if type(where) is str:
+        return function(*args, **{**kwargs, where: flag})
+    return function(*args[:where], flag, *args[where + 1 :], **kwargs)
+
+
 def call_postponed(mark: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a call of `enumerate` or `zip` that was put off, and first those among its arguments."""
     given = []

@@ -189,6 +189,11 @@ def shapes_differ(x):
     return y, len(y)
 
 
+def passes_a_bool(x):
+    is_large = x.abs().sum().item() > 5
+    return x.sort(descending=is_large).values * is_large, (2, 3)[is_large]
+
+
 def guarded_index(x):
     at = x[0].long()
     return x[at] if 0 <= at < 3 else x.sum()
@@ -206,7 +211,7 @@ def draws(x):
         *(branches, early_returns, logic, nested_loops, jumps, endless_until_return, search),
         *(stops_early_in_a_python_list, indexes_a_python_list_by_the_turn, rows_of_a_mask),
         *(appends, containers, casts, first_turn_changes_types, closures_and_callees),
-        *(writes_in_place, shapes_differ, guarded_index, draws),
+        *(writes_in_place, shapes_differ, guarded_index, draws, passes_a_bool),
     ],
 )
 def test_one_graph_serves_every_path(function, same_as_eager):
