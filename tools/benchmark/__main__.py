@@ -33,7 +33,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=math.inf, help="give up on what has not run by then")
     add("--tensor-parallel", action="store_true", help="time a step on two gloo ranks instead")
     add("--out", type=Path, default=Path("build/bench"), help="folder for the table, JSON and plot")
-    add("--tensor-parallel", action="store_true", help="time a step on two gloo ranks instead")
     return parser
 
 
@@ -44,11 +43,6 @@ def main(arguments: list[str] | None = None) -> int:
         from . import tensor_parallel  # slow to import
 
         print(tensor_parallel.table(max(args.rounds, 1)))
-        return 0
-    if args.tensor_parallel:
-        from . import tensor_parallel  # slow to import
-
-        print(tensor_parallel.table(args.rounds))
         return 0
     listed = [workload for suite in args.suites for workload in SUITES[suite]]
     workloads = [w for w in listed if any(word in w.name for word in args.k.split(","))]
