@@ -23,8 +23,8 @@ def explain_miss(symbol: Symbol, state: list[Any] | None) -> str:
     if found is not None and state is not None:
         subject = Symbol(symbol.stage, found["subject"], symbol.args)
         try:
-            old = not found["negated"] if found.re is _TRUTH else _value(symbol.args[1], state)
-            new = _value(subject, state)
+            old = not found["negated"] if found.re is _TRUTH else _value(symbol.args[1], state, {})
+            new = _value(subject, state, {})
         except Exception:  # The guard itself may have failed by raising.
             pass
         else:
@@ -34,21 +34,17 @@ def explain_miss(symbol: Symbol, state: list[Any] | None) -> str:
     return f"this no longer holds: {describe(symbol)[-_LONGEST:]}"
 
 
-def _value(root: Tree, state: list[Any]) -> Any:
-    values: dict[Symbol, Any] = {}
-
-    def evaluate(tree: Tree) -> Any:
-        if isinstance(tree, Constant):
-            return tree.value
-        if isinstance(tree, Parameter):
-            return state[tree.path]
-        if not isinstance(tree, Symbol):
-            return tuple(map(evaluate, tree)) if type(tree) is tuple else tree
-        if tree not in values:
-            values[tree] = function_of(tree.form, len(tree.args))(*map(evaluate, tree.args))
-        return values[tree]
-
-    return evaluate(root)
+def _value(tree: Tree, state: list[Any], values: dict[Symbol, Any]) -> Any:
+    if isinstance(tree, Constant):
+        return tree.value
+    if isinstance(tree, Parameter):
+        return state[tree.path]
+    if not isinstance(tree, Symbol):
+        return tuple(_value(item, state, values) for item in tree) if type(tree) is tuple else tree
+    if tree not in values:
+        args = [_value(arg, state, values) for arg in tree.args]
+        values[tree] = function_of(tree.form, len(args))(*args)
+    return values[tree]
 
 
 def _show(value: Any, depth: int = 2) -> str:

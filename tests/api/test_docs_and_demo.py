@@ -21,7 +21,10 @@ def test_demo_replays_the_tiny_decoder():
     assert re.search(r"graphs +1 \(0 breaks, 0 fallbacks\)", done.stdout)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/flags.md"])
+PAGES = "api flags guide architecture debugging training".split()
+
+
+@pytest.mark.parametrize("page", ["README.md", *[f"docs/{page}.md" for page in PAGES]])
 def test_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -179,6 +179,17 @@ def test_custom_function_context():
     assert seen[0] == "DoubleBackward" != seen[-1]
 
 
+def test_autograd_internals():
+    def work(x):
+        return x.add_(1).mul_(2).sin()
+
+    wrapped, eager, ours = to_static(work, backend="hostgraph"), torch.ones(2), torch.ones(2)
+    for _ in range(4):
+        wrapped(torch.ones(2))
+    torch.testing.assert_close(wrapped(ours), work(eager))
+    assert (eager._version, ours._version) == (2, 1)
+
+
 def test_profiler():
     def names(function):
         with torch.profiler.profile() as profile:

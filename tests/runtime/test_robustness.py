@@ -289,3 +289,16 @@ def test_a_thousand_lengths_take_few_traces_and_bounded_memory():
     assert sot.stats().translations <= 4
     # The replay layer counts each new key, in a table of bounded size.
     assert objects[-1] - objects[-2] <= 300
+
+
+def test_a_retrace_keeps_nothing_alive():
+    def work(x):
+        y = x + 1
+        reference = weakref.ref(y)
+        was_alive = reference() is y
+        del y
+        return was_alive, reference() is None
+
+    wrapped = to_static(work)
+    assert [wrapped(torch.ones(size)) for size in (2, 2, 2, 3, 3)] == [(True, True)] * 5
+    assert sot.stats().hits
