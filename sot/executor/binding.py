@@ -11,7 +11,7 @@ from sot.executor.fields import field
 from sot.executor.frames import Frame, is_tracer_file
 from sot.executor.sequences import items_of, make_tuple
 from sot.executor.table import Keywords
-from sot.instructions import Program, decode
+from sot.instructions import Program, decode, errors
 from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, NULL, Var, literal
@@ -72,6 +72,8 @@ def _examine(trace: Trace, function: Var) -> tuple[Program, Var, list[Var]]:
         trace.use(field(trace, function, "__code__"))
     if code.co_name == "set_trace" and re.search("[bp]db", code.co_filename):
         raise Abandon("interpreter-setting", "a debugger starts here")
+    if real.__globals__ is vars(errors):
+        raise Break("error", "this builds the message of an error")
     reason = callees.why_not_traced(real)
     if reason is not None:
         raise Break("not-traced", reason)

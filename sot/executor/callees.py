@@ -77,8 +77,6 @@ def why_not_traced(function: FunctionType) -> str | None:
     if type(scope) is not dict or not code.co_flags & inspect.CO_OPTIMIZED:
         return f"{code.co_name} has an unusual namespace"
     module = scope.get("__name__")
-    if module == "sot.instructions.errors":
-        return "this builds the message of an error"
     if is_tracer_file(code.co_filename) and module not in _POLYFILLS:
         return f"{code.co_name} belongs to the tracer"
     while type(module) is str and module and module not in _TRACED_ANYWAY:

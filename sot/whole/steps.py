@@ -110,7 +110,7 @@ def _leave(ex: Executor, frame: Frame, arg: Any) -> None:
 
 def refusal_for(ex: Executor, stop: Stop) -> Refusal:
     """What would end a segment ends the whole trace. The program's own errors are left to eager."""
-    if stop.code == "error" or stop.reason == "this builds the message of an error":
+    if stop.code == "error":
         raise OperatorFailed(f"an error at {ex.place()}: {stop.reason}")
     if stop.code == "not-traced" or stop.code == "unknown-call":
         return Refusal("untraceable-call", stop.reason)

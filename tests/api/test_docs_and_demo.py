@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dy2st
+import sot
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,7 +31,8 @@ def test_examples_run(page, tmp_path):
     assert blocks
     script = tmp_path / "example.py"
     script.write_text("\n".join(blocks))
-    runpy.run_path(str(script))
+    with sot.min_graph_size_guard(sot.flags.MIN_GRAPH_SIZE.default):
+        runpy.run_path(str(script))
 
 
 @pytest.mark.parametrize("name", dy2st.__all__)
