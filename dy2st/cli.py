@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     cache.set_defaults(run=_clear)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)  # type: ignore[no-any-return]
+        return arguments.run(arguments)
     except (OSError, ValueError) as error:
         parser.exit(2, f"dy2st: error: {error}\n")
 
@@ -66,7 +66,7 @@ def _explain(arguments: argparse.Namespace) -> int:
         path.write_text(texts[form], encoding="utf-8", errors="backslashreplace")
     piped = [texts[form] for form in texts if getattr(arguments, form) == "-"]
     nothing = "The script called nothing that is wrapped by to_static."
-    print(*piped or [report if report.segments or report.findings else nothing], sep="\n")
+    print(*piped or [str(report) if report.segments or report.findings else nothing], sep="\n")
     return status
 
 

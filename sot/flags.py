@@ -156,7 +156,7 @@ SOT_FUSION = _switch("SOT_FUSION", True)
 SOT_CACHE_LIMIT = _count("SOT_CACHE_LIMIT", 512)
 SOT_CHECK = _switch("SOT_CHECK", False)
 SOT_EXPORT = Flag[Path | None]("SOT_EXPORT", None, _folder, "the path of a folder")
-SOT_FORCE_FALLBACK_SIR_IDS = Flag(
+SOT_FORCE_FALLBACK_SIR_IDS = Flag[tuple[range, ...]](
     "SOT_FORCE_FALLBACK_SIR_IDS", (), _spans, "numbers or ranges of graphs, such as 1,4-7"
 )
 ENABLE_TO_STATIC = _switch("ENABLE_TO_STATIC", True)

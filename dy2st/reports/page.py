@@ -74,7 +74,7 @@ def _sources(report: Report) -> str:
         shown[file].update(range(max(line - _CONTEXT, 1), line + _CONTEXT + 1))
     parts = []
     for file, lines in shown.items():
-        rows = []
+        rows: list[str] = []
         for line in sorted(line for line in lines if linecache.getline(file, line)):
             if rows and line - 1 not in lines:
                 rows.append('<div class="gap">⋯</div>')

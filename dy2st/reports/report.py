@@ -83,7 +83,7 @@ class Report:
         return [finding for finding in self.findings if finding.kind == "fallback"]
 
     def as_dict(self) -> dict[str, Any]:
-        return _plain(asdict(self))  # type: ignore[no-any-return]
+        return _plain(asdict(self))
 
     def summary(self) -> str:
         counts = (self.graphs, "graph"), (self.breaks, "break"), (self.fallbacks, "fallback")

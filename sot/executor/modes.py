@@ -37,8 +37,8 @@ _READERS = [
         _get_flash_sdp_enabled _get_math_sdp_enabled _get_mem_efficient_sdp_enabled
         _get_cudnn_sdp_enabled _get_float32_matmul_precision _get_cublas_allow_tf32
         _cuda_getDeviceCount _cuda_isInBadFork _cuda_getDevice _cuda_isCurrentStreamCapturing
-       
-        _accelerator_getAccelerator _accelerator_getDeviceIndex _is_fwd_grad_enabled _is_torch_function_mode_enabled""".split()
+        _accelerator_getAccelerator _accelerator_getDeviceIndex _is_fwd_grad_enabled
+        _is_torch_function_mode_enabled""".split()
     if type(getattr(_C, name, None)) is type(len)
 ]
 

@@ -6,8 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
-
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break, Raised, Split
