@@ -273,6 +273,14 @@ class TestLifetimes(Lesson):
         print("after")
         return x
 
+    @agrees
+    def test_weak_references(x):
+        y = x + 1
+        reference = weakref.ref(y)
+        alive = reference() is y
+        del y
+        return x * 2, alive, reference() is None
+
     def test_cache_keeps_no_argument_alive(self):
         class Holder:
             pass

@@ -68,6 +68,10 @@ class TestSizes(Lesson):
         y = x[:, None] * x
         return y.squeeze(), y.squeeze().ndim, y.sum(0), bool(x.numel()), (x + torch.ones(1)).shape
 
+    @whole([torch.eye(rows, 3) for rows in (2, 3, 4, 4, 1)])
+    def test_rank_that_depends_on_a_size(x):
+        return torch.cov(x).ndim
+
     @agrees(EDGES, restarts=True)
     def test_errors_of_empty_tensors(x):
         return attempt(torch.max, x + 1), attempt(lambda: 1 / len(x * 2)), attempt(lambda: x[1] * 2)
