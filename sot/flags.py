@@ -133,7 +133,13 @@ def _folder(value: Any) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def _folder_or_none(value: Any) -> Path | None:
+    return None if value is None else _folder(value)
+
+
 def _spans(value: object) -> tuple[range, ...]:
+    if value is None:
+        return ()
     parts = [part.split("-", 1) for part in str(value).split(",")]
     spans = tuple(range(int(part[0]), int(part[-1]) + 1) for part in parts)
     if not all(spans):
@@ -155,7 +161,7 @@ SOT_ALLOW_DYNAMIC_SHAPE = _switch("SOT_ALLOW_DYNAMIC_SHAPE", True)
 SOT_FUSION = _switch("SOT_FUSION", True)
 SOT_CACHE_LIMIT = _count("SOT_CACHE_LIMIT", 512)
 SOT_CHECK = _switch("SOT_CHECK", False)
-SOT_EXPORT = Flag[Path | None]("SOT_EXPORT", None, _folder, "the path of a folder")
+SOT_EXPORT = Flag[Path | None]("SOT_EXPORT", None, _folder_or_none, "the path of a folder")
 SOT_FORCE_FALLBACK_SIR_IDS = Flag[tuple[range, ...]](
     "SOT_FORCE_FALLBACK_SIR_IDS", (), _spans, "numbers or ranges of graphs, such as 1,4-7"
 )

@@ -18,4 +18,5 @@ if [ ! -x "$env/bin/python" ]; then
     "python=$python" "pytorch-cpu=$torch" numpy pip
 fi
 "$env/bin/python" -m pip install --quiet --root-user-action ignore --editable '.[test]'
+unset PYTHONDONTWRITEBYTECODE
 exec "$env/bin/python" -m pytest -q -n auto "$@"

@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash tools/setup.sh
+unset PYTHONDONTWRITEBYTECODE  # The tests start many processes, and each imports the package.
 exec .venv/bin/python -m pytest -q -n auto "$@"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cpu_double import CpuDouble
 
-from sot import backends, report
+from sot import backends, flags, report
 from sot.backends.replay import native
 from sot.backends.replay.graphs import GraphDriver
 from sot.backends.replay.layer import ReplayBackend
@@ -13,6 +13,13 @@ from sot.backends.replay.layer import ReplayBackend
 @pytest.fixture(autouse=True)
 def blank_counters():
     report.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_fusion():
+    """These tests compare bit for bit. Fused loops, which round differently, have their own."""
+    with flags.fusion_guard(False):
+        yield
 
 
 @pytest.fixture

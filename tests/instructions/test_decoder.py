@@ -1,4 +1,5 @@
 import dis
+import inspect
 import operator
 import sys
 import types
@@ -73,7 +74,7 @@ def test_every_opcode_is_decoded_or_handed_over_on_purpose():
 
 @pytest.mark.parametrize("module", [language_corpus, semantics, dis], ids=lambda m: m.__name__)
 def test_structure(module):
-    for code in code_objects(module.__loader__.get_code(module.__name__)):
+    for code in code_objects(compile(inspect.getsource(module), module.__file__, "exec")):
         check_structure(code)
 
 
