@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import pdb
-import signal
 import sys
 import threading
 import weakref
@@ -75,7 +74,7 @@ def test_an_interrupt_in_a_trace_reaches_the_handlers_and_leaves_nothing_broken(
     def interrupted(step):
         def run(executor, *args):
             if executor.trace.graph.size and next(countdown, None) == 1:
-                signal.raise_signal(signal.SIGINT)
+                raise KeyboardInterrupt
             return step(executor, *args)
 
         return run
