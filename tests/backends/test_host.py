@@ -111,8 +111,8 @@ def test_a_forked_child_replays(host):
     if not child:
         try:
             # A key holds process settings such as the thread count, so the child may record anew.
-            results = [run(x)[0].tolist() for _ in range(2)]
-            os._exit(3 if results != [[-2] * 3] * 2 else 0 if replays() else 4)
+            results = [run(x)[0].tolist() for _ in range(4)]
+            os._exit(3 if results != [[-2] * 3] * 4 else 0 if replays() else 4)
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
