@@ -31,8 +31,7 @@ class ConcreteProgram:
     @property
     def inputs(self) -> list[str]:
         """Where each input of the graph comes from, such as `self.linear.weight`."""
-        names = map(describe, self._source.inputs)
-        return [name.replace("<callee>.__self__", "self") for name in names]
+        return list(map(describe, self._source.inputs))
 
     @property
     def code(self) -> str:

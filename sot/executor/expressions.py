@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sot.executor.polyfills import call_method
 from sot.trace.signals import Break
 from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
 from sot.trace.symbols import symbols_in as _symbols_in
@@ -72,10 +73,6 @@ def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]
     if function in _FORMS:
         return Symbol(START, _FORMS[function], tuple(trees))
     return Symbol(START, call_form(len(trees)), (Constant(function), *trees))
-
-
-def call_method(name: str, owner: Any, *args: Any) -> Any:
-    return getattr(owner, name)(*args)
 
 
 def _expect_type(
