@@ -10,9 +10,10 @@ from torch.fx import GraphModule
 from dy2st.ast_mode.convert import convert
 from sot.ir import control
 from sot.runtime import Entry, cache
+from sot.runtime.entry import code_and_owner
 from sot.runtime.segment import Segment
 from sot.trace.codegen import describe, generate
-from sot.whole.entry import WholeSegment, code_and_owner
+from sot.whole.entry import WholeSegment
 from sot.whole.errors import NoSource, WholeGraphError
 
 

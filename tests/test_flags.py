@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import sot
 from sot import flags, report
 
 FLAGS = {name: flag for name, flag in vars(flags).items() if isinstance(flag, flags.Flag)}
@@ -194,7 +195,7 @@ def test_docs_list_every_flag_with_its_default_and_guard():
     assert [name for name, _, _ in rows] == list(FLAGS)
     for name, default, guard in rows:
         flag = FLAGS[name]
-        assert getattr(flags, guard) == flag.guard
+        assert getattr(sot, guard) == flag.guard
         if name != "SOT_CACHE_DIR" or not os.environ.get("XDG_CACHE_HOME"):
             with flag.guard(None if default == "unset" else default):
                 assert flag.get() == flag.default

@@ -17,9 +17,10 @@ from torch.fx import GraphModule
 
 from dy2st.ast_mode.convert import convert_for_tracing
 from dy2st.input_spec import InputCheck, InputSpec, Spec
-from dy2st.saving import private, replaying
+from dy2st.saving import replaying
 from dy2st.saving.values import SYMBOLIC, Number, Rows, translated_errors, unsaveable
 from sot.ir.plan import leaves, map_leaves
+from sot.private_torch import exporter
 from sot.trace.codegen import Recording
 from sot.whole.entry import Variant, WholeEntry, WholeSegment
 from sot.whole.errors import OperatorFailed, WholeGraphError
@@ -67,7 +68,7 @@ def _export(
         with translated_errors():
             arguments, shapes = (tuple(_fill(trees, each)) for each in (examples, free))
             exported = torch.export.export(skeleton, arguments, dynamic_shapes=shapes, strict=False)
-    private.drop_unused_ranges(exported)
+    exporter.drop_unused_ranges(exported)
     return exported
 
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dy2st.saving import private, values
+from dy2st.saving import values
 from dy2st.saving.values import Number, Rows, as_tensor, translated_errors, unsaveable
 from sot import private_torch
 from sot.ir.checks import check
 from sot.ir.control import Body, Cond, Control, Read, Require
 from sot.ir.lowering.aten import call_name
-from sot.ir.lowering.private import shares_storage
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import leaves, map_leaves
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute
+from sot.private_torch import exporter, shares_storage
 from sot.whole.kinds import ListKind, ScalarKind
 
 
@@ -69,7 +69,7 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
             raise unsaveable(f"{name} of a tensor", target.place)
         return values.READS[name](*args, **kwargs)
     if isinstance(target, Require):
-        return None if args[0] is True else private.require(as_tensor(args[0]), target.message)
+        return None if args[0] is True else exporter.require(as_tensor(args[0]), target.message)
     if target is check:
         return _check(*args)
     if target in MODE_SWITCHES:
@@ -97,8 +97,8 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _check(value: Any, expected: Any) -> None:
     if isinstance(value, Number):
         holds = value.tensor == expected
-        private.require(holds, "a test of a size goes another way than when this model was saved")
-    elif isinstance(value, values.SYMBOLIC) and not private.is_fixed(value):
+        exporter.require(holds, "a test of a size goes another way than when this model was saved")
+    elif isinstance(value, values.SYMBOLIC) and not exporter.is_fixed(value):
         raise unsaveable("code that needs the exact value of a free size")
     elif value != expected:
         raise ValueError(f"it gives {value}, but gave {expected} when it was traced")
@@ -182,7 +182,7 @@ def _choose(test: Any, if_true: Any, if_false: Any, operands: tuple[Any, ...]) -
         return body
 
     outputs = list(
-        private.operator("cond")(as_tensor(test), encoding(if_true), encoding(if_false), operands)
+        exporter.operator("cond")(as_tensor(test), encoding(if_true), encoding(if_false), operands)
     )
     for at, dtype in dtypes.items():
         outputs[at] = outputs[at].detach().view(torch.int64).to(dtype)
@@ -213,7 +213,7 @@ class _Control:
         self, body: Body, flat: Sequence[Any], given: Callable[[Any], list[Any]]
     ) -> list[Any]:
         """Run a body unrecorded, to learn what it gives and what it writes."""
-        with private.unrecorded():
+        with exporter.unrecorded():
             copies = [_fresh(value) if isinstance(value, Tensor) else value for value in flat]
             versions = _versions(copies)
             inputs = given(copies)
@@ -245,6 +245,14 @@ def _result(kind: Any, tensor: Tensor) -> Any:
     return Number(tensor) if type(kind) is ScalarKind else tensor
 
 
+def _parts(kind: Any, value: Any) -> list[Tensor]:
+    if value is None:
+        return []
+    if type(kind) is ListKind:
+        return list(rows.packed()) if (rows := Rows.of(value)).chunks else []
+    return [_tensor(kind, value)]
+
+
 class _Cond(_Control):
     """Both branches must give the same tensors, so each gives blanks for what the other has."""
 
@@ -255,8 +263,8 @@ class _Cond(_Control):
         seen = [self.probe(body, flat, self.operands.rebuild) for body in self.target.bodies]
         self.ensure_apart(flat)
         written = sorted(self.written)
-        with private.unrecorded():
-            likes = [[self._parts(k, v) for k, v in zip(kinds, side, strict=True)] for side in seen]
+        with exporter.unrecorded():
+            likes = [[_parts(k, v) for k, v in zip(kinds, side, strict=True)] for side in seen]
         # For each result, the parts of both branches side by side, or the one that they share.
         blanks: list[Tensor] = []
         plans: list[list[Any]] = [[], []]
@@ -273,7 +281,7 @@ class _Cond(_Control):
                 results = run(self.target.bodies[side].module, self.operands.rebuild(given))
                 tensors: list[Tensor] = []
                 for kind, result, (at, count, _) in zip(kinds, results, plans[side], strict=True):
-                    own, others = self._parts(kind, result), given[len(flat) + at :][:count]
+                    own, others = _parts(kind, result), given[len(flat) + at :][:count]
                     tensors += others + own if side else own + others
                 tensors += [given[at] for at in written]
                 return tuple(tensors) or (as_tensor(0),)
@@ -294,14 +302,6 @@ class _Cond(_Control):
         for at in written:
             flat[at].copy_(next(outputs))
         return results
-
-    @staticmethod
-    def _parts(kind: Any, value: Any) -> list[Tensor]:
-        if value is None:
-            return []
-        if type(kind) is ListKind:
-            return list(rows.packed()) if (rows := Rows.of(value)).chunks else []
-        return [_tensor(kind, value)]
 
 
 class _Loop(_Control):
@@ -324,17 +324,8 @@ class _Loop(_Control):
             ]
             return [*carried, *captured.rebuild(flat[len(kinds) :])]
 
-        _, *seen = self.probe(body, [*state, *captured.flat], inputs)
-        self.ensure_apart([*state, *captured.flat])
-        self.aliases += [(None, at + 1) for at in self.written if at < len(kinds)]
-        self.aliases += [(at, at + 1) for at, v in enumerate(initial) if isinstance(v, Tensor)]
+        likes = self._probe_turn([*state, *captured.flat], inputs, tokens)
         written = sorted(at - len(kinds) for at in self.written if at >= len(kinds))
-        if any(
-            lists[at] and getattr(v, "earlier", None) is not tokens[at] for at, v in enumerate(seen)
-        ):
-            raise TypeError("a turn makes a list of changing length anew")
-        with private.unrecorded():
-            likes = [_Cond._parts(kind, value) for kind, value in zip(kinds, seen, strict=True)]
         starts = [
             list(map(_blank, like)) if v is None else [v]
             for v, like in zip(state, likes, strict=True)
@@ -355,25 +346,10 @@ class _Loop(_Control):
             for at, tensor in zip(written, rest, strict=False):
                 fixed[at] = tensor
             test, *results = run(body.module, inputs([*[(p or [None])[0] for p in parts], *fixed]))
-            tensors = [
-                _Cond._parts(kind, value) for kind, value in zip(kinds, results, strict=True)
-            ]
+            tensors = [_parts(kind, value) for kind, value in zip(kinds, results, strict=True)]
             return tuple(map(_fresh, [as_tensor(test), *leaves(tensors), *rest[: len(written)]]))
 
-        loop = private.operator("while_loop_stack_output" if any(lists) else "while_loop")
-
-        def turns(*inner: Any) -> tuple[Tensor, ...]:
-            first = _joined(inner[: len(carried)], inner)
-            return loop(lambda *state: state[0].clone(), turn, first, inner[len(carried) :])
-
-        # An empty list of operands cannot be written to the file.
-        operands = (*map(_fresh, carried), *(captured.flat or [as_tensor(0)]))
-        outputs: Sequence[Tensor]
-        if any(lists):
-            outputs = turns(*operands)
-        else:
-            # torch differentiates a loop without a turn as if it had one.
-            outputs = _choose(self.test, turns, lambda *inner: inner[: len(carried)], operands)
+        outputs = self._repeat(turn, carried, captured.flat, stacks=any(lists))
         last = (lambda tensor: tensor[-1]) if any(lists) else (lambda tensor: tensor)
         parts, rest = split(outputs)
         for at, tensor in zip(written, rest, strict=True):
@@ -386,3 +362,36 @@ class _Loop(_Control):
             else:
                 results.append(_result(kind, last(part[0])) if part else None)
         return results
+
+    def _probe_turn(
+        self, flat: Sequence[Any], inputs: Callable[[Any], list[Any]], tokens: list[object]
+    ) -> list[list[Tensor]]:
+        """Examples of the tensors that a turn gives for each carried value."""
+        kinds, [body] = self.target.kinds, self.target.bodies
+        _, *seen = self.probe(body, flat, inputs)
+        self.ensure_apart(flat)
+        initial = self.given[: len(kinds)]
+        self.aliases += [(None, at + 1) for at in self.written if at < len(kinds)]
+        self.aliases += [(at, at + 1) for at, v in enumerate(initial) if isinstance(v, Tensor)]
+        for kind, value, token in zip(kinds, seen, tokens, strict=True):
+            if type(kind) is ListKind and getattr(value, "earlier", None) is not token:
+                raise TypeError("a turn makes a list of changing length anew")
+        with exporter.unrecorded():
+            return [_parts(kind, value) for kind, value in zip(kinds, seen, strict=True)]
+
+    def _repeat(
+        self, turn: Callable[..., Any], carried: list[Any], captured: list[Any], stacks: bool
+    ) -> Sequence[Tensor]:
+        """torch's loop. With `stacks`, it gives the values of all turns."""
+        loop = exporter.operator("while_loop_stack_output" if stacks else "while_loop")
+
+        def turns(*inner: Any) -> tuple[Tensor, ...]:
+            first = _joined(inner[: len(carried)], inner)
+            return loop(lambda *state: state[0].clone(), turn, first, inner[len(carried) :])
+
+        # An empty list of operands cannot be written to the file.
+        operands = (*map(_fresh, carried), *(captured or [as_tensor(0)]))
+        if stacks:
+            return turns(*operands)
+        # torch differentiates a loop without a turn as if it had one.
+        return _choose(self.test, turns, lambda *inner: inner[: len(carried)], operands)

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import Node
 
-from sot import private_dtensor, private_torch
+from sot import private_torch
 from sot.distributed import boundary
 from sot.distributed.local import compile_local
 from sot.distributed.recording import Recording
@@ -22,7 +22,7 @@ from sot.ir.lowering.layouts import Modes, Unlowerable
 from sot.ir.lowering.modules import Run
 from sot.ir.plan import tensors_in
 from sot.ir.subgraph import Subgraph
-from sot.private_torch import Operator
+from sot.private_torch import Operator, dtensor
 
 if TYPE_CHECKING:
     from sot.distributed.program import Program
@@ -87,7 +87,7 @@ class Backward:
         for position in self._wanted:
             tensor = inputs[position]
             if tensor.is_leaf:
-                if private_dtensor.has_gradient_hooks(tensor):
+                if private_torch.has_gradient_hooks(tensor):
                     self._program.pass_over("a parameter has a hook that may communicate")
                     return False
                 old = getattr(tensor.grad, "placements", None)
@@ -124,7 +124,7 @@ class Backward:
         except Unlowerable:
             is_plain = False
         key, operands = boundary.unwrap(cotangents) if is_plain else ([], [])
-        key += needs, private_dtensor.switches(), Modes.current()
+        key += needs, dtensor.switches(), Modes.current()
         found = next((known for known in self._passes if known.key == key), None)
         if found is None:
             gradients = self._run_eagerly(call, cotangents, needs, key if is_plain else None)
@@ -133,7 +133,7 @@ class Backward:
             values = dict(zip(self.saved, call.saved, strict=True))
             for node in found.reads:
                 if node not in values:
-                    values[node] = private_dtensor.local_of(call.inputs[self._sources[node]])
+                    values[node] = dtensor.local_of(call.inputs[self._sources[node]])
             results = found.run(*operands, *[values[node] for node in found.reads])
             gradients = found.outputs.arrange(found.outputs.wrap(results, cotangents))
         pending = iter(gradients)
@@ -172,7 +172,7 @@ class Backward:
                 allow_unused=True,
             )
             for gradient in tensors_in(found):
-                private_dtensor.local_of(gradient)  # The graph must end with every wait.
+                dtensor.local_of(gradient)  # The graph must end with every wait.
         by_target = dict(zip(map(id, distinct), found, strict=True))
         gradients = [by_target.pop(id(target), None) for target in targets]
         _check_versions(call, [tape.twins[node] for node in tape.reads([])])
@@ -276,9 +276,9 @@ def _stand_in(value: Any, stays_attached: bool) -> Any:
         return value
     if stays_attached and value.requires_grad:
         return torch.ops.aten.alias(value)
-    local = private_dtensor.local_of(value).data
+    local = dtensor.local_of(value).data
     if type(value) is DTensor:
-        return private_dtensor.wrap(local, private_dtensor.spec_of(value), value.requires_grad)
+        return dtensor.wrap(local, dtensor.spec_of(value), value.requires_grad)
     return local.requires_grad_(value.requires_grad)
 
 

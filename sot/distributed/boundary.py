@@ -8,12 +8,12 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import Node
 
-from sot import private_dtensor
+from sot import private_torch
 from sot.distributed.tape import Tape, root_of
-from sot.ir.lowering import private
 from sot.ir.lowering.layouts import Unlowerable, constant_key, is_plain
 from sot.ir.plan import map_leaves
-from sot.private_dtensor import local_of
+from sot.private_torch import dtensor
+from sot.private_torch.dtensor import local_of
 
 _KEYED = (bool, str, type(None), torch.dtype, torch.device)
 
@@ -35,8 +35,8 @@ def unwrap(inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             local = local_of(value)
             twins = seen.setdefault(id(value), len(key)), seen.setdefault(id(local), len(key))
             layout = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-            sharding = kind is DTensor and private_dtensor.sharding_of(value)
-            key.append((twins, layout, sharding, private.tensor_kind(local)))
+            sharding = kind is DTensor and dtensor.sharding_of(value)
+            key.append((twins, layout, sharding, private_torch.tensor_kind(local)))
             operands.append(local)
         else:
             key.append(constant_key(value) if kind in _KEYED else kind)
@@ -50,7 +50,7 @@ def check_inputs(inputs: Sequence[Any]) -> None:
                 raise Unlowerable(f"has a {type(value).__name__} as an input")
         elif not is_plain(local_of(value)):
             raise Unlowerable("has an input that is neither a plain tensor nor a DTensor of one")
-        elif type(value) is DTensor and private_dtensor.has_mask(value):
+        elif type(value) is DTensor and dtensor.has_mask(value):
             raise Unlowerable("has an input that is an embedding's unreduced result")
 
 
@@ -114,7 +114,7 @@ class Outputs:
                 items.append(inputs[position])
                 continue
             value = next(pending).detach() if needs_alias else next(pending)
-            items.append(value if spec is None else private_dtensor.wrap(value, spec))
+            items.append(value if spec is None else dtensor.wrap(value, spec))
         return items
 
     def arrange(self, items: Sequence[Any]) -> tuple[Any, ...]:
@@ -126,6 +126,6 @@ class Outputs:
 def _spec(tensor: torch.Tensor) -> Any:
     if type(tensor) is not DTensor:
         return None
-    if private_dtensor.has_mask(tensor):
+    if dtensor.has_mask(tensor):
         raise Unlowerable("gives an embedding's result before it is reduced")
-    return private_dtensor.spec_of(tensor)
+    return dtensor.spec_of(tensor)

@@ -8,18 +8,18 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from sot import private_dtensor, private_torch
+from sot import private_torch
 from sot.distributed.tape import FLOATS
 from sot.flags import IrMode
-from sot.ir.lowering import private
 from sot.ir.lowering.modules import Backend, Compiled, Run, to_module
 from sot.ir.lowering.program import Program
 from sot.ir.subgraph import Step, Subgraph, to_function
+from sot.private_torch import dtensor
 
 
 def is_collective(node: Node) -> bool:
     target = node.target
-    return isinstance(target, private_torch.Operator) and private_dtensor.is_collective(target)
+    return isinstance(target, private_torch.Operator) and dtensor.is_collective(target)
 
 
 def compile_local(recorded: Subgraph, ir_mode: IrMode, backend: Backend, role: str) -> Run:
@@ -41,7 +41,7 @@ def compile_local(recorded: Subgraph, ir_mode: IrMode, backend: Backend, role: s
     run = to_function(subgraph, [*steps, *[n for n in subgraph.nodes if n not in grouped]])
 
     def call(*inputs: Any) -> tuple[Any, ...]:
-        with torch.no_grad(), private.autocast_off():
+        with torch.no_grad(), private_torch.autocast_off():
             return run(*inputs)
 
     return call

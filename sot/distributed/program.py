@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
-from sot import private_dtensor, private_torch
+from sot import private_torch
 from sot.distributed import boundary, listing
 from sot.distributed.backward import Backward, new_tensors
 from sot.distributed.local import compile_local
@@ -21,6 +21,7 @@ from sot.ir.lowering.aten import call_name
 from sot.ir.lowering.layouts import Modes, Unlowerable, constant_key
 from sot.ir.lowering.modules import Backend, report_fault
 from sot.ir.subgraph import Subgraph, call_node, to_function
+from sot.private_torch import dtensor
 from sot.report import logger, note
 
 MOST_LAYOUTS = 16
@@ -44,7 +45,7 @@ class Program:
             self.pass_over(f"the graph runs under {watcher}")
             return self._eager(*inputs)
         key, operands = boundary.unwrap(inputs)
-        key += Modes.current(), torch.is_inference_mode_enabled(), private_dtensor.switches()
+        key += Modes.current(), torch.is_inference_mode_enabled(), dtensor.switches()
         for lowered in self._lowered:
             if lowered.key == key and lowered.fits(inputs):
                 self.latest = lowered

@@ -8,13 +8,13 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from sot import private_dtensor
 from sot.backends.replay import rules
 from sot.distributed.tape import FLOATS, Tape
 from sot.ir.checks import check
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
+from sot.private_torch import dtensor
 
 
 def is_operand(value: Any) -> bool:
@@ -80,9 +80,7 @@ class Recording:
         elif changing:
             # Autograd would freeze the number into a derivative.
             is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (*given, *made))
-            is_linear = not any(
-                type(t) is DTensor and private_dtensor.is_nonlinear(t) for t in given
-            )
+            is_linear = not any(type(t) is DTensor and dtensor.is_nonlinear(t) for t in given)
             if not is_tracked and is_linear and rules.consumes_numbers(node):
                 changing = self._bind(node, changing, operands, calls)
             self.pinned.update(*[self._origins[number] for number in changing])

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sot import private_dtensor, private_torch
+from sot import private_torch
 from sot.backends.replay import rules
 from sot.ir.lowering.layouts import Layout, Unlowerable, is_plain
 from sot.ir.plan import leaves, map_leaves, tensors_in
-from sot.private_torch import Operator
+from sot.private_torch import Operator, dtensor
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ def root_of(node: Node) -> Node:
     return node.meta.get("root", node)
 
 
-class Tape(private_dtensor.Observer):
+class Tape(dtensor.Observer):
     """It keeps no tensor alive, so peak memory is eager's."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Tape(private_dtensor.Observer):
         node = self.graph.placeholder(name)
         node.target = node.name
         if isinstance(value, torch.Tensor):
-            local = private_dtensor.local_of(value)
+            local = dtensor.local_of(value)
             node.meta["layout"] = Layout.of(local)
             self._nodes.setdefault(local, node)
             self.storages.setdefault(local.untyped_storage(), node)
@@ -59,7 +59,7 @@ class Tape(private_dtensor.Observer):
         return node
 
     def node_of(self, tensor: torch.Tensor) -> Node:
-        node = self._nodes.get(private_dtensor.local_of(tensor))
+        node = self._nodes.get(dtensor.local_of(tensor))
         if node is None:
             raise Unlowerable("uses a tensor that the graph did not get or make")
         return node
@@ -67,12 +67,12 @@ class Tape(private_dtensor.Observer):
     def label(self, tensor: torch.Tensor, node: Node | None = None) -> None:
         """Note a DTensor's placements on the node of its local tensor, for people to read."""
         if type(tensor) is DTensor:
-            node = node or self._nodes.get(private_dtensor.shard_of(tensor))
+            node = node or self._nodes.get(dtensor.shard_of(tensor))
             if node is not None:
-                node.meta.setdefault("spec", private_dtensor.spec_of(tensor))
+                node.meta.setdefault("spec", dtensor.spec_of(tensor))
 
     def on_dtensors(self, op: Operator, args: Any, kwargs: Any, result: Any) -> None:
-        if private_dtensor.seeds_on_host(op):
+        if dtensor.seeds_on_host(op):
             self.refuse("draws random numbers at offsets that DTensor sets on the host")
         for tensor in tensors_in(result):
             self.label(tensor)
@@ -121,7 +121,7 @@ class Tape(private_dtensor.Observer):
     def _bind_results(self, op: Operator, node: Node, operands: Any, result: Any) -> None:
         made = [tensor for tensor in tensors_in(result) if tensor not in self._nodes]
         views = [tensor.untyped_storage() in self.storages for tensor in made]
-        if any(views) and private_dtensor.is_collective(op):  # a wait
+        if any(views) and dtensor.is_collective(op):  # a wait
             self._nodes[made[0]] = operands[0]
             return
         if any(views):
@@ -165,7 +165,7 @@ class Tape(private_dtensor.Observer):
 
 
 def _check(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-    if op.namespace not in private_dtensor.FUNCTIONAL:
+    if op.namespace not in dtensor.FUNCTIONAL:
         names = [argument.name for argument in private_torch.arguments(op)]
         if refusal := rules.kernel_objection(op, dict(zip(names, args, strict=False)) | kwargs):
             raise Unlowerable(f"cannot be recorded ({refusal.reason})")

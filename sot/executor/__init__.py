@@ -1,17 +1,19 @@
-"""The opcode executor: it runs frames for real on witnesses, and records a segment meanwhile."""
+"""The opcode executor: it runs frames for real on witnesses, and records a segment meanwhile.
 
-# Importing these fills the table of native callables.
-from sot.executor import (  # noqa: F401
-    autograd_calls,
+The imports from `python` and `pytorch` fill the table of native callables.
+"""
+
+from sot.executor.callees import Traced, ignore_modules, never_trace
+from sot.executor.executor import OpcodeExecutor
+from sot.executor.exits import Arrival, Exit, Outcome, Translation
+from sot.executor.python import (  # noqa: F401
     builtin_calls,
     container_methods,
     library_calls,
     mapping_methods,
     operators,
 )
-from sot.executor.callees import Traced, ignore_modules, never_trace
-from sot.executor.executor import OpcodeExecutor
-from sot.executor.exits import Arrival, Exit, Outcome, Translation
+from sot.executor.pytorch import autograd_calls  # noqa: F401
 from sot.executor.shapes import Shape, root_shape
 
 __all__ = [

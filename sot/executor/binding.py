@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
-from sot.executor import callees, mappings
-from sot.executor.fields import field
+from sot.executor import callees
 from sot.executor.frames import Frame, is_tracer_file
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python import mappings
+from sot.executor.python.fields import field
+from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.table import Keywords
 from sot.instructions import Program, decode, errors
 from sot.trace.signals import Abandon, Break, Fallback

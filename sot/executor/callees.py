@@ -10,9 +10,9 @@ from sot.instructions import is_decoded
 
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _POLYFILLS = {
-    "sot.executor.autograd_polyfills",
-    "sot.executor.polyfills",
-    "sot.executor.adapters",
+    "sot.executor.pytorch.autograd_polyfills",
+    "sot.executor.python.polyfills",
+    "sot.executor.python.adapters",
     "sot.instructions.semantics",
 }
 
@@ -56,16 +56,6 @@ def ignore_modules(names: list[str]) -> bool:
 
 def shares_code_with_marked(function: FunctionType) -> bool:
     return bool(_marked_code) and function.__code__ in _marked_code
-
-
-def shielded(function: FunctionType) -> Any:
-    """What a wrapper hides from torch.compile, if that is all that it does. Otherwise None."""
-    module = function.__globals__.get("__name__")
-    if module == "torch._compile":
-        return vars(function).get("__wrapped__")
-    if module == "torch._dynamo.eval_frame" and vars(function).get("_torchdynamo_disable"):
-        return vars(function).get("_torchdynamo_orig_callable")
-    return None
 
 
 def why_not_traced(function: FunctionType) -> str | None:

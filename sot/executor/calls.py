@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from sot.executor import polyfills, tensor_attributes, tensors
-from sot.executor.attributes import ensure_applies
 from sot.executor.binding import make_frame
-from sot.executor.callees import Traced, shielded
-from sot.executor.fields import field, lookup, mro_of, special
-from sot.executor.pure import NotPlain, fold_ufunc, is_from_numpy
+from sot.executor.callees import Traced
+from sot.executor.python import polyfills
+from sot.executor.python.attributes import ensure_applies
+from sot.executor.python.fields import field, lookup, mro_of, special
+from sot.executor.python.pure import NotPlain, fold_ufunc, is_from_numpy
+from sot.executor.pytorch import tensor_attributes, tensors
+from sot.executor.pytorch.tensor_table import Operation, operation_of
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
@@ -24,7 +26,7 @@ from sot.executor.table import (
     kind_of,
     unsupported,
 )
-from sot.executor.tensor_table import Operation, operation_of
+from sot.private_torch import behind_dynamo
 from sot.trace.signals import Break
 from sot.trace.symbols import JOURNAL
 from sot.trace.values import TENSORS, Var, class_namespace
@@ -53,7 +55,7 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
         trace.fix(callee)
         return _operate(ex, operation, callee, args, kwargs)
     if kind is types.FunctionType:
-        if (inner := shielded(value)) is not None:
+        if (inner := behind_dynamo(value)) is not None:
             trace.fix(callee)
             return ex.call(trace.constant(inner), args, kwargs)
         ex.push(make_frame(trace, callee, args, kwargs))

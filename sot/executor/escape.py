@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import MethodType
 
-from sot.executor import adapters, mappings, sequences
-from sot.executor.fields import CELL_CONTENTS, bind, set_member
 from sot.executor.frames import ITERATORS, Adapter, Frame, Walk
+from sot.executor.python import adapters, mappings, sequences
+from sot.executor.python.fields import CELL_CONTENTS, bind, set_member
 from sot.executor.virtuals import real_iterator
 from sot.trace.graph import TensorFacts
 from sot.trace.symbols import GRAPH, Constant

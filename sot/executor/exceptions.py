@@ -6,7 +6,7 @@ from types import FrameType, FunctionType, TracebackType
 from typing import Any, NoReturn
 
 from sot.executor.frames import Adapter, Frame, Generator, is_tracer_file
-from sot.executor.sequences import append, make_list
+from sot.executor.python.sequences import append, make_list
 from sot.executor.table import Executor
 from sot.instructions import stub_code
 from sot.trace.signals import Finished

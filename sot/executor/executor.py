@@ -10,14 +10,16 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from sot.executor import calls, exceptions, exits, polyfills, subclasses, virtuals
+from sot.executor import calls, exceptions, exits, virtuals
 from sot.executor.binding import make_frame
 from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame, Mode, is_tracer_file
 from sot.executor.opcodes import STEPS
+from sot.executor.python import polyfills
+from sot.executor.pytorch import subclasses
+from sot.executor.pytorch.tensor_table import Operation as TensorOperation
 from sot.executor.shapes import Shape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
-from sot.executor.tensor_table import Operation as TensorOperation
 from sot.flags import Settings
 from sot.instructions import Op
 from sot.report import Place, StrictModeError, note

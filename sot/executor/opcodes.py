@@ -7,14 +7,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from sot.executor import exceptions, fields, mappings, polyfills, virtuals
-from sot.executor.attributes import get_attribute
+from sot.executor import exceptions, virtuals
 from sot.executor.binding import make_function
-from sot.executor.expressions import compute
 from sot.executor.frames import Frame, Generator, Mode
-from sot.executor.identity import boolean, is_done, is_none, same
-from sot.executor.iterators import direct_items
-from sot.executor.sequences import items_of, make_list, make_tuple
+from sot.executor.python import fields, mappings, polyfills
+from sot.executor.python.attributes import get_attribute
+from sot.executor.python.expressions import compute
+from sot.executor.python.identity import boolean, is_done, is_none, same
+from sot.executor.python.iterators import direct_items
+from sot.executor.python.sequences import items_of, make_list, make_tuple
 from sot.executor.table import NO_KEYWORDS, Executor, Keywords, Result, unsupported
 from sot.instructions import GLOBALS, Apply, Op
 from sot.trace.signals import Break, Fallback, Finished, Operation, Raised

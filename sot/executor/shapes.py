@@ -7,11 +7,12 @@ spec: None for NULL, an index into the state, or a tuple that describes somethin
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sot.executor import mappings, polyfills, virtuals
+from sot.executor import virtuals
 from sot.executor.escape import Group, children, is_plain_instance
-from sot.executor.fields import bind, instance_dict
 from sot.executor.frames import Adapter, Cursor, Frame, Generator, Mode, Walk
-from sot.executor.sequences import make_tuple
+from sot.executor.python import mappings, polyfills
+from sot.executor.python.fields import bind, instance_dict
+from sot.executor.python.sequences import make_tuple
 from sot.instructions import Program, decode, live_slots
 from sot.report import Place
 from sot.trace.symbols import Parameter

@@ -5,7 +5,7 @@ from typing import Any
 
 from sot import instructions
 from sot.executor.frames import Adapter, Cursor, Frame, Generator, Walk
-from sot.executor.sequences import make_list
+from sot.executor.python.sequences import make_list
 from sot.instructions import live_slots
 from sot.trace.symbols import GRAPH, JOURNAL, Symbol
 from sot.trace.trace import Trace

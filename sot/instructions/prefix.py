@@ -63,30 +63,14 @@ def build_resume_code(
     A suspended generator runs its `yield` again, so it must be advanced once.
     """
     code = program.code
-    own_slots = len(program.slot_names) - len(code.co_freevars)
-    stack_nulls = nulls[1 + own_slots :]
+    stack_nulls = nulls[1 + len(program.slot_names) - len(code.co_freevars) :]
     entry = program.instructions[index if state == "running" else index - 1]
     if state == "running" and not entry.resumable:
         raise ValueError(f"instruction {index} of {code.co_qualname} is not resumable")
     none, exception = len(code.co_consts), len(code.co_consts) + 1
 
     out = _Assembler()
-    out.emit("COPY_FREE_VARS", len(code.co_freevars) + 1)
-    if code.co_flags & inspect.CO_GENERATOR and state != "created":
-        out.emit("RETURN_GENERATOR")
-        out.emit("POP_TOP")
-    out.emit("LOAD_DEREF", len(program.slot_names))
-    out.emit("DELETE_DEREF", len(program.slot_names))
-    out.emit("UNPACK_SEQUENCE", len(nulls))
-    out.emit("POP_TOP" if nulls[0] else "POP_EXCEPT")
-    _restore_slots(out, program, nulls[1 : 1 + own_slots])
-    for depth, is_null in enumerate(stack_nulls, 1):
-        if is_null:
-            out.emit("PUSH_NULL")
-            out.replace_with_top(depth)
-    if state != "created":
-        # Trace functions get their "call" event here, and see the restored variables.
-        out.emit("RESUME", 0)
+    _restore_frame(out, program, state, nulls)
     header_size = len(out.raw)
     if state == "running":
         for position in offset_positions(program, index):
@@ -113,6 +97,29 @@ def build_resume_code(
         co_linetable=write_location_table(code.co_firstlineno, spans) + code.co_linetable,
         co_exceptiontable=write_exception_table(out.protected + shifted),
     )
+
+
+def _restore_frame(
+    out: _Assembler, program: Program, state: State, nulls: tuple[bool, ...]
+) -> None:
+    code = program.code
+    stack_start = 1 + len(program.slot_names) - len(code.co_freevars)
+    out.emit("COPY_FREE_VARS", len(code.co_freevars) + 1)
+    if code.co_flags & inspect.CO_GENERATOR and state != "created":
+        out.emit("RETURN_GENERATOR")
+        out.emit("POP_TOP")
+    out.emit("LOAD_DEREF", len(program.slot_names))
+    out.emit("DELETE_DEREF", len(program.slot_names))
+    out.emit("UNPACK_SEQUENCE", len(nulls))
+    out.emit("POP_TOP" if nulls[0] else "POP_EXCEPT")
+    _restore_slots(out, program, nulls[1:stack_start])
+    for depth, is_null in enumerate(nulls[stack_start:], 1):
+        if is_null:
+            out.emit("PUSH_NULL")
+            out.replace_with_top(depth)
+    if state != "created":
+        # Trace functions get their "call" event here, and see the restored variables.
+        out.emit("RESUME", 0)
 
 
 def _restore_slots(out: _Assembler, program: Program, nulls: tuple[bool, ...]) -> None:

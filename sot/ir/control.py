@@ -109,10 +109,6 @@ class WhileLoop(Control):
         return state[1:]
 
 
-def has_host_nodes(module: GraphModule) -> bool:
-    return any(isinstance(node.target, HostNode) for node in module.graph.nodes)
-
-
 def build(module: GraphModule, compile: Compile) -> Run:
     """Return the graph as a function. `compile` gets each run of tensor operations when reached."""
     whole = Subgraph.whole(module)

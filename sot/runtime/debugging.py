@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from sot import backends
-from sot.executor import modes
+from sot.executor.pytorch import modes
 from sot.report import StrictModeError, note
 from sot.runtime.export import write_script
 

@@ -41,7 +41,7 @@ class Entry:
         flags = settings()
         if not flags.enabled or (_gettrace() is not None and not flags.strict):
             return function(*args, **kwargs)
-        kind = type(function)
+        kind = type(function)  # This is `code_and_owner`, written out to spare every hit a call.
         inner = function.__func__ if kind is MethodType else function  # type: ignore[attr-defined]
         code = inner.__code__ if type(inner) is FunctionType else type(inner)
         owner = type(function.__self__) if kind is MethodType else None  # type: ignore[attr-defined]
@@ -99,6 +99,14 @@ class Entry:
             for dim in self._free_sizes.get(name, ()):
                 root.start.history.expect_change((index, dim))
         return root
+
+
+def code_and_owner(function: Function) -> tuple[CodeType | type, type | None]:
+    """What the cache keys a callable by."""
+    is_method = type(function) is MethodType
+    inner = function.__func__ if is_method else function  # type: ignore[attr-defined]
+    code = inner.__code__ if type(inner) is FunctionType else type(inner)
+    return code, type(function.__self__) if is_method else None  # type: ignore[attr-defined]
 
 
 @functools.cache

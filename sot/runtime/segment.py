@@ -10,9 +10,10 @@ from typing import Any, Final
 
 import torch
 
-from sot import backends
+from sot import backends, private_torch
 from sot.backends.replay import native
-from sot.executor import Translation, exceptions, modes
+from sot.executor import Translation, exceptions
+from sot.executor.pytorch import modes
 from sot.flags import IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
@@ -155,7 +156,7 @@ class Segment:
         node = None if module is None else backends.blame(error, module)
         if node is None and module is not None:
             node = next((n for n in module.graph.nodes if n.meta.get("stack")), None)
-        if node is not None and node.meta["stack"] or modes.has_saved_tensor_hooks():
+        if node is not None and node.meta["stack"] or private_torch.has_saved_tensor_hooks():
             return {"stack": (), "order": 0} if node is None else node.meta
         return None
 

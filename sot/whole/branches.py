@@ -4,7 +4,7 @@ import operator
 
 import torch
 
-from sot.executor.identity import boolean
+from sot.executor.python.identity import boolean
 from sot.executor.table import NO_KEYWORDS, Result
 from sot.ir.control import Cond
 from sot.trace.symbols import Node

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from sot.executor import mappings, modes, sequences, tensors
-from sot.executor.pure import NotPlain
+from sot.executor.python import mappings, sequences
+from sot.executor.python.pure import NotPlain
+from sot.executor.pytorch import modes, tensors
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.ir.control import Read
 from sot.ir.plan import map_leaves, tensors_in

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sot.executor import fields, mappings, sequences
 from sot.executor.frames import Frame
+from sot.executor.python import fields, mappings, sequences
 from sot.executor.table import kind_of
 from sot.trace.trace import Trace
 from sot.trace.values import NULL, Var

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from inspect import CO_GENERATOR
 from typing import Any, NamedTuple
 
-from sot.executor import fields, mappings, tensor_attributes
-from sot.executor.expressions import compute
 from sot.executor.frames import ITERATORS, Generator
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python import fields, mappings
+from sot.executor.python.expressions import compute
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch import tensor_attributes
 from sot.executor.table import NO_KEYWORDS, Result
 from sot.instructions import semantics
 from sot.trace.symbols import JOURNAL, Symbol

@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +20,7 @@ from sot.ir import control, lowering
 from sot.report import counters, note
 from sot.runtime import cache
 from sot.runtime.cache import Root
-from sot.runtime.entry import Entry
+from sot.runtime.entry import Entry, code_and_owner
 from sot.runtime.segment import RESTART, Segment
 from sot.trace.codegen import Recording, Source
 from sot.trace.graph import Graph, build_graph
@@ -212,11 +211,3 @@ class WholeEntry(Entry):
                 reported.place = reported.place or point.shape.place
                 error = reported.error()
             raise error
-
-
-def code_and_owner(function: Function) -> tuple[CodeType | type, type | None]:
-    """What the cache keys a callable by."""
-    is_method = type(function) is MethodType
-    inner = function.__func__ if is_method else function  # type: ignore[attr-defined]
-    code = inner.__code__ if type(inner) is FunctionType else type(inner)
-    return code, type(function.__self__) if is_method else None  # type: ignore[attr-defined]

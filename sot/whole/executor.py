@@ -14,11 +14,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from sot.executor import OpcodeExecutor, Shape, modes, sequences
+from sot import private_torch
+from sot.executor import OpcodeExecutor, Shape
 from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame
+from sot.executor.python import sequences
+from sot.executor.pytorch import modes
+from sot.executor.pytorch.tensor_table import Operation
 from sot.executor.table import Keywords, Result
-from sot.executor.tensor_table import Operation
 from sot.flags import Settings
 from sot.instructions import Program, decode
 from sot.ir.control import HostNode
@@ -87,7 +90,9 @@ class WholeExecutor(OpcodeExecutor):
     def rehearse(self, shape: Shape, state: list[Any]) -> Translation:
         trace = self.trace
         with contextlib.ExitStack() as stack:
-            if modes.has_saved_tensor_hooks():  # Checkpointing counts the tensors that are saved.
+            if (
+                private_torch.has_saved_tensor_hooks()
+            ):  # Checkpointing counts the tensors that are saved.
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
                 )

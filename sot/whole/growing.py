@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from sot.executor import sequences, tensors
-from sot.executor.expressions import compute
+from sot.executor.python import sequences
+from sot.executor.python.expressions import compute
+from sot.executor.pytorch import tensors
+from sot.executor.pytorch.tensor_table import operation_of
 from sot.executor.table import HANDLERS, Keywords, Result
-from sot.executor.tensor_table import operation_of
 from sot.instructions import semantics
 from sot.trace.graph import BY_DATA
 from sot.trace.symbols import Node

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.table import kind_of as type_name
-from sot.executor.tensor_guards import facts_of
-from sot.ir.lowering.private import storage_identity
+from sot.private_torch import storage_identity
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.symbols import Node, Tree
 from sot.trace.trace import tree_of

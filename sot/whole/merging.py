@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sot.executor import classes, mappings, sequences
 from sot.executor.escape import is_plain_instance
-from sot.executor.fields import instance_dict
-from sot.executor.identity import same
+from sot.executor.python import classes, mappings, sequences
+from sot.executor.python.fields import instance_dict
+from sot.executor.python.identity import same
 from sot.executor.table import kind_of as type_name
 from sot.trace.symbols import START, Constant, Node, Tree
 from sot.trace.values import IMMUTABLES, NULL, SCALARS, TENSORS, Entries, Items, Var

@@ -1,7 +1,7 @@
 """`print`: the graph makes the text, and the journal writes it, in order."""
 
-from sot.executor import sequences
-from sot.executor.identity import is_none
+from sot.executor.python import sequences
+from sot.executor.python.identity import is_none
 from sot.executor.table import Result
 from sot.trace.symbols import JOURNAL, Constant, Symbol
 from sot.trace.values import FALSE, NONE, Var

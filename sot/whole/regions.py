@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from sot.executor.expressions import compute
 from sot.executor.frames import Frame
+from sot.executor.python.expressions import compute
 from sot.instructions import live_slots
 from sot.ir.control import Body, Control, Require
 from sot.trace.graph import build_graph

@@ -2,10 +2,10 @@
 
 import torch
 
-from sot.executor.expressions import _FORMS
+from sot.executor.python.expressions import OPERATOR_FORMS
 from sot.trace.symbols import START, Constant, Node, Symbol, Tree, symbols_in
 
-_FUNCTIONS = {form: function for function, form in _FORMS.items()}
+_FUNCTIONS = {form: function for function, form in OPERATOR_FORMS.items()}
 _MEASURES = (torch.Tensor.numel, torch.Tensor.nelement)
 
 

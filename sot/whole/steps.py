@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot.executor.frames import Frame
-from sot.executor.identity import boolean
 from sot.executor.opcodes import Step
+from sot.executor.python.identity import boolean
 from sot.instructions import Op
 from sot.trace.codegen import Recording
 from sot.trace.signals import Break, Stop

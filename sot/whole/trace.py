@@ -12,9 +12,9 @@ import torch
 from sot import instructions
 from sot.executor import exceptions
 from sot.executor.frames import Frame
+from sot.executor.pytorch.tensor_guards import is_ordinary
 from sot.executor.table import kind_of
-from sot.executor.tensor_guards import is_ordinary
-from sot.ir.lowering.private import storage_identity
+from sot.private_torch import storage_identity
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from sot.executor import mappings, sequences
-from sot.executor.fields import class_dict
+from sot.executor.python import mappings, sequences
+from sot.executor.python.fields import class_dict
 from sot.executor.table import kind_of
 from sot.trace.codegen import describe
 from sot.trace.values import Var

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.executor import modes
-from sot.executor import tensor_table as table
-from sot.executor.tensor_table import Operation
-from sot.ir.lowering.private import FAKE_TENSOR_LOGGER
+from sot.executor.pytorch import modes
+from sot.executor.pytorch import tensor_table as table
+from sot.executor.pytorch.tensor_table import Operation
 from sot.ir.plan import map_leaves, tensors_in
+from sot.private_torch import FAKE_TENSOR_LOGGER
 from sot.trace.values import Var
 from sot.whole import changes
 from sot.whole.errors import OperatorFailed, Refusal

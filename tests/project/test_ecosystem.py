@@ -71,6 +71,16 @@ def test_calls_from_and_into_torch_compile():
     assert sot.stats().compiled == 2 and len(theirs) == 2
 
 
+def test_modules_are_still_made_in_a_trace_once_torch_compile_has_run():
+    torch.compile(energy, backend="eager")(torch.ones(2))
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU(), nn.Sigmoid())
+    front = to_static(lambda x: layers[:2](x))
+    for _ in range(3):
+        x = torch.randn(3)
+        torch.testing.assert_close(front(x), x.tanh().relu())
+    assert (sot.stats().compiled, sot.stats().hits, sot.stats().breaks) == (1, 2, 0)
+
+
 def test_torch_export_sees_through_a_wrapper():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.randn(2)
     expected = model(x)
@@ -142,3 +152,10 @@ print(*{"sympy", "torch._dynamo", "torch.distributed.tensor"} & (set(sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_importing_leaves_the_collector_as_it_was(switch):
+    script = f"import gc; gc.{switch}(); import dy2st; print(gc.isenabled())"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.strip() == str(switch == "enable"), done.stderr

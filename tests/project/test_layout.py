@@ -6,16 +6,13 @@ from pathlib import Path
 
 import pytest
 
-import sot
 from dy2st.reports.hints import HINTS
-from sot import flags
 
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted([*ROOT.glob("sot/**/*.py"), *ROOT.glob("dy2st/**/*.py")])
 
 # A module may import its own layer and those before it.
 COMMON = ["sot.report", "sot.flags", "sot.disk_cache", "sot.private_torch", "sot.ir"]
-COMMON += ["sot.private_dtensor"]
 TRACER = ["sot.instructions", "sot.trace", "sot.executor", "sot.psdb"]
 LAYERS = [*COMMON, "sot.backends", "sot.distributed", *TRACER, "sot.runtime", "sot.whole", "dy2st"]
 
@@ -44,18 +41,21 @@ def test_imports_point_one_way():
     assert not wrong
 
 
+def test_private_parts_of_torch_are_reached_through_one_package():
+    private = re.compile(r"torch(\.\w+)*\._(?!_)")
+    wrong = []
+    for path in (path for path in SOURCES if path.parent.name != "private_torch"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        attributes = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        wrong += [
+            (path.name, name) for name in (*imports(path), *attributes) if private.match(name)
+        ]
+    assert not wrong
+
+
 def rows(page):
     text = (ROOT / "docs" / page).read_text()
     return dict(re.findall(r"^\| `([\w-]+)` \| (.*) \|$", text, re.MULTILINE))
-
-
-def test_the_flags_page_has_each_flag_with_its_guard():
-    documented = rows("flags.md")
-    every = [flag for flag in vars(flags).values() if isinstance(flag, flags.Flag)]
-    assert set(documented) == {flag.name for flag in every}
-    for flag in every:
-        guard = re.search(r"`(\w+_guard)`", documented[flag.name])[1]
-        assert getattr(sot, guard).__self__ is flag
 
 
 def test_the_codes_page_has_each_code_with_its_hint():

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from sot import private_torch
 from sot.ir import prims
-from sot.ir.lowering import fragments, nodes, private
+from sot.ir.lowering import fragments, nodes
 from sot.ir.lowering.layouts import Layout, Modes, Unlowerable
 from sot.ir.plan import leaves, map_leaves
 from sot.ir.subgraph import Subgraph, arguments_of, substitute
@@ -78,7 +78,7 @@ def expand(subgraph: Subgraph, inputs: Sequence[Any], modes: Modes, by_rules: bo
         if not isinstance(leaf, torch.Tensor):
             return leaf
         node = fragments.placeholder(graph, Layout.of(leaf), source.name)
-        node.meta["storage"] = storages.setdefault(private.storage_identity(leaf), node)
+        node.meta["storage"] = storages.setdefault(private_torch.storage_identity(leaf), node)
         node.meta["static"] = source.meta.get("static", False)
         return node
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from sot import private_torch
 from sot.ir.checks import CheckFailed
-from sot.ir.lowering import private
 from sot.ir.lowering.layouts import Layout, Modes, Unlowerable, constant_key
 from sot.ir.lowering.recorder import Recorder
 from sot.ir.subgraph import substitute
@@ -27,7 +27,7 @@ _tracing = threading.Lock()
 """torch's fake mode saves and restores process-wide flags, so only one may be open."""
 
 # A fake kernel logs its failure before raising it. Here that is an answer, and gets reported.
-logging.getLogger(private.FAKE_TENSOR_LOGGER).addFilter(
+logging.getLogger(private_torch.FAKE_TENSOR_LOGGER).addFilter(
     lambda record: not (record.threadName or "").startswith(_THREAD)
 )
 
@@ -69,7 +69,7 @@ class _Call:
         return isinstance(other, _Call) and self._key == other._key
 
     def record(self) -> Fragment:
-        with private.fake_mode(), self.modes.adopted():
+        with private_torch.fake_mode(), self.modes.adopted():
             recorder = Recorder()
             fakes = {node: recorder.placeholder(node.meta.get("layout")) for node in self.operands}
             args, keywords = substitute(self.arguments, fakes)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from sot import private_torch
-from sot.ir.lowering import private
 from sot.ir.plan import leaves, tensors_in
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -115,8 +114,13 @@ def describe(inputs: Sequence[Any]) -> Hashable:
     def one(value: Any) -> Hashable:
         if type(value) in _TENSORS:
             try:
-                storage = storages.setdefault(private.storage_identity(value), len(storages))
-                kind = value.dtype, value.device, value.requires_grad, private.tensor_kind(value)
+                storage = storages.setdefault(private_torch.storage_identity(value), len(storages))
+                kind = (
+                    value.dtype,
+                    value.device,
+                    value.requires_grad,
+                    private_torch.tensor_kind(value),
+                )
                 return value.shape, value.stride(), kind, storage
             except RuntimeError:  # it has no storage or no strides
                 return None
@@ -146,4 +150,4 @@ def check_call(inputs: Sequence[Any], modes: Modes) -> None:
 
 
 def _is_autograd_watched() -> bool:
-    return private.has_saved_tensor_hooks() or torch.is_anomaly_enabled()
+    return private_torch.has_saved_tensor_hooks() or torch.is_anomaly_enabled()

@@ -8,8 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn import Module
 
+from sot import private_torch
 from sot.flags import STRICT_MODE, IrMode
-from sot.ir.lowering import private
 from sot.ir.source import blame
 from sot.ir.subgraph import Subgraph, to_function
 from sot.report import Place, StrictModeError, logger, note
@@ -55,8 +55,8 @@ class Compiled:
         self._run: Run | None = None
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        if self._lowered and private.any_autocast():
-            with private.autocast_off():  # the graph holds the casts already
+        if self._lowered and private_torch.any_autocast():
+            with private_torch.autocast_off():  # the graph holds the casts already
                 return self._call(inputs)
         return self._call(inputs)
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from sot import private_torch
 from sot.flags import IrMode
-from sot.ir.lowering import aten, nodes, private
+from sot.ir.lowering import aten, nodes
 from sot.ir.lowering.aten import Cut, Output
 from sot.ir.lowering.backward import BackwardGraph
 from sot.ir.lowering.blocks import Block, differentiable, partition
@@ -132,7 +133,7 @@ def _for_any_cotangent(subgraph: Subgraph, saved: int) -> Run:
 
 def _without_autocast(run: Run) -> Run:
     def call(*inputs: Any) -> tuple[Any, ...]:
-        with private.autocast_off():
+        with private_torch.autocast_off():
             return run(*inputs)
 
     return call

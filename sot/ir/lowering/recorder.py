@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from sot import private_torch
-from sot.ir.lowering import nodes, private, strides
+from sot.ir.lowering import nodes, strides
 from sot.ir.lowering.layouts import Layout, Unlowerable, is_strided
 from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
@@ -140,7 +140,7 @@ class Recorder(private_torch.Interceptor):
         self, node: Node, result: Any, given: list[torch.Tensor], tracked: bool
     ) -> None:
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in self._nodes]
-        shared = [private.shares_storage(new, old) for new in made for old in given[:1]]
+        shared = [private_torch.shares_storage(new, old) for new in made for old in given[:1]]
         node.meta["aliases"] = any(shared) and node.target is not aten._unsafe_view.default
         if not node.meta.get("writes") and len(made) != len(tensors_in(result)):
             raise Unlowerable(f"calls {node.target}, which returns its argument")
@@ -158,7 +158,7 @@ class Recorder(private_torch.Interceptor):
 
     def _constant(self, data: torch.Tensor) -> torch.Tensor:
         """Python data became a tensor. Each run makes its own, since it may be written to."""
-        with private.real_tensors():
+        with private_torch.real_tensors():
             contents = data.tolist()
         layout = Layout.of(data)
         if layout != layout.contiguous() or 0 in layout.shape[:-1]:

@@ -7,7 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from sot.ir.lowering import fragments, nodes, private
+from sot import private_torch
+from sot.ir.lowering import fragments, nodes
 from sot.ir.lowering.layouts import Modes, Unlowerable
 from sot.ir.plan import tensors_in
 from sot.ir.prims.derivative import all_arguments, derivative, requests
@@ -87,7 +88,9 @@ def _probe(op: Operator, inputs: Any, outputs: Any, cotangents: Any, stops: Any)
     except RuntimeError:
         single_use = True
     candidates = enumerate(tensors_in([inputs, outputs]))
-    positions = [at for at, t in candidates if any(private.shares_storage(t, p) for p in packed)]
+    positions = [
+        at for at, t in candidates if any(private_torch.shares_storage(t, p) for p in packed)
+    ]
     return positions, single_use
 
 

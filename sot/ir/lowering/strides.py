@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sot.ir.lowering import private
+from sot import private_torch
 from sot.ir.lowering.layouts import Layout
 from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
@@ -31,7 +31,7 @@ def corrected(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], resul
         return _filled(layout, 0 if op in _TAKE_INDEX_ZERO and layout.dtype in _INDICES else 1)
 
     try:
-        with private.real_tensors():
+        with private_torch.real_tensors():
             keywords = {name: map_leaves(scratch, value) for name, value in kwargs.items()}
             real = iter(leaves(op(*map_leaves(scratch, tuple(args)), **keywords)))
     except RuntimeError:  # it rejects these values, or there is no memory to spare
@@ -51,7 +51,9 @@ def _can_try(op: Operator, operands: list[torch.Tensor], result: Any) -> bool:
     """Whether the kernel can run on made-up values, without any effect."""
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
         return False
-    if any(private.shares_storage(new, old) for new in tensors_in(result) for old in operands):
+    if any(
+        private_torch.shares_storage(new, old) for new in tensors_in(result) for old in operands
+    ):
         return False
     has_indices = any(tensor.dtype in _INDICES for tensor in operands)
     return torch.Tag.pointwise in op.tags or op in _TAKE_INDEX_ZERO or not has_indices

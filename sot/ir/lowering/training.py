@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from sot import private_torch
-from sot.ir.lowering import nodes, private
+from sot.ir.lowering import nodes
 from sot.ir.lowering.backward import BackwardGraph, backward_graph
 from sot.ir.lowering.blocks import Block, differentiable
 from sot.ir.lowering.layouts import Layout, Modes, is_plain
@@ -152,16 +152,16 @@ class LoweredGraph(torch.autograd.Function):
         pairs = zip(ctx.roots, gradients, strict=True)
         cotangents = {root: gradient for root, gradient in pairs if gradient is not None}
         edges = zip(ctx.sources, ctx.next_functions, strict=True)
-        wanted = tuple(value for value, (node, _) in edges if private.backward_reaches(node))
+        wanted = tuple(value for value, (node, _) in edges if private_torch.backward_reaches(node))
         backward = kept.plan.backward(cotangents, wanted)
         kept.check(backward.units)
         values = kept.values
         if torch.is_grad_enabled() and backward.inner:
             values = values | _with_history(ctx, backward)
         found = backward.run(*cotangents.values(), *[values[value] for value in backward.saved])
-        if not private.backward_keeps_graph():
+        if not private_torch.backward_keeps_graph():
             if kept.shared:  # this pass may still come through another of its nodes
-                private.after_backward(lambda: kept.release(backward.units))
+                private_torch.after_backward(lambda: kept.release(backward.units))
             else:
                 kept.release(backward.units)
         return None, *map(dict(zip(backward.reached, found, strict=True)).get, ctx.sources)

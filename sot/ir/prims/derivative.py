@@ -18,7 +18,7 @@ Request = tuple[int, int | None]
 
 def all_arguments(op: Operator, inputs: Sequence[Any], /, **named: Any) -> dict[str, Any]:
     """Name the arguments of a call, in the order of the schema, and fill in the defaults."""
-    schema = op._schema.arguments
+    schema = private_torch.parameters(op)
     if len(inputs) > len(schema):
         raise ValueError(f"{op} takes {len(schema)} inputs, not {len(inputs)}")
     found = {argument.name: value for argument, value in zip(schema, inputs, strict=False)}

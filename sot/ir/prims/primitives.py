@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
-from sot.private_torch import Operator
+from sot.private_torch import Operator, decomposition_of
 
 aten = torch.ops.aten
 
@@ -87,5 +86,5 @@ _OWN: dict[Operator, Callable[..., Any]] = {
 def decomposition(op: Any, differentiated: bool) -> Callable[..., Any] | None:
     """The function that expresses an operator in simpler ones. It may return NotImplemented."""
     if op in _DIFFERENTIABLE or (op in _FORWARD_ONLY and not differentiated):
-        return decomposition_table.get(op)
+        return decomposition_of(op)
     return _OWN.get(op)

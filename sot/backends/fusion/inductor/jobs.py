@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sot import private_torch
 from sot.backends.fusion.inductor.stretches import Compiled, Stretch
 
 _WORKER = "sot.backends.fusion.inductor.worker"
@@ -44,8 +45,7 @@ class Job(threading.Thread):
             _running.discard(self)
 
     def _compile(self, folder: Path) -> list[Callable[..., Any]]:
-        from torch import _inductor  # slow to import
-
+        inductor = private_torch.inductor()
         (folder / "job").write_bytes(self._payload)
         path = [str(Path(__file__).parents[_WORKER.count(".")]), *filter(None, sys.path)]
         self.process = subprocess.Popen(
@@ -60,7 +60,7 @@ class Job(threading.Thread):
             errors = [line for line in lines if "Error" in line and not line.startswith(" ")]
             raise RuntimeError(errors[-1] if errors else f"exit status {self.process.returncode}")
         paths = [str(folder / str(index)) for index in range(len(self._stretches))]
-        return [_inductor.CompiledArtifact.load(path=path, format="binary") for path in paths]
+        return [inductor.CompiledArtifact.load(path=path, format="binary") for path in paths]
 
 
 def _checked(stretch: Stretch, function: Callable[..., Sequence[torch.Tensor]]) -> Compiled:

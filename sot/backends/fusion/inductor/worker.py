@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from sot import private_torch
 from sot.backends.fusion.inductor.stretches import Stretch
 from sot.ir.plan import View, leaves, map_leaves
 
@@ -63,8 +64,7 @@ def _traced(stretch: Stretch, inputs: list[torch.Tensor]) -> torch.fx.GraphModul
 
 
 def main(folder: Path) -> None:
-    from torch import _inductor  # slow to import
-
+    inductor = private_torch.inductor()
     threads, dtype, stretches = pickle.loads((folder / "job").read_bytes())
     torch.set_num_threads(threads)
     torch.set_default_dtype(dtype)
@@ -72,7 +72,7 @@ def main(folder: Path) -> None:
         inputs = stretch.example_inputs()
         with torch.no_grad():
             graph = _traced(stretch, inputs)
-            code = _inductor.standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs")
+            code = inductor.standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs")
         code.save(path=str(folder / str(index)), format="binary")
 
 

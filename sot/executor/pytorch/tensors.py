@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from sot.executor import counters, deferred, exceptions, modes, subclasses
-from sot.executor import tensor_table as table
-from sot.executor.fields import field
-from sot.executor.pure import NotPlain, as_int, from_numpy
-from sot.executor.sequences import is_sequence, items_of, length_of, make_like
+from sot import private_torch
+from sot.executor import exceptions
+from sot.executor.python.fields import field
+from sot.executor.python.pure import NotPlain, as_int, from_numpy
+from sot.executor.python.sequences import is_sequence, items_of, length_of, make_like
+from sot.executor.pytorch import counters, deferred, modes, subclasses
+from sot.executor.pytorch import tensor_table as table
+from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
+from sot.executor.pytorch.tensor_table import Operation
 from sot.executor.table import Executor, Keywords, kind_of, unsupported
-from sot.executor.tensor_guards import facts_of, guard_tensor_list, is_ordinary
-from sot.executor.tensor_table import Operation
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Stop
 from sot.trace.symbols import JOURNAL, START, Node, Tree
@@ -94,15 +96,8 @@ class Operands:
 def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
-    is_local = len(args) == 1 and type(args[0].value) not in subclasses.SHARDED
-    if op.name == "item" and is_local and (count := counters.read(trace, args[0])):
-        return count
-    read = {"item": deferred.item, "__bool__": deferred.condition}.get(op.name)
-    if read is not None and is_local and (value := read(ex, args[0])):
-        return value
     if op.name in table.HOST_READS:
-        code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
-        raise Break(code, "this needs a tensor's value")
+        return _read_value(ex, op, args)
     if op.name in table.NOT_TRACED:
         raise unsupported(f"torch's {op.name}")
     modes.guard_ambient(trace)
@@ -116,7 +111,8 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     layout = _result_layout(op, args, kwargs, operands)
     written = _written(op, args, kwargs, operands)
     writes_outer = op.custom or any(var.contents.outer for var in written)
-    if writes_outer and ("out" in kwargs or op.stem in table.RESHAPES_IN_PLACE) and written:
+    reshapes = "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE
+    if writes_outer and reshapes and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
     sharded = subclasses.involved(trace, operands.tensors, op.stem == "gradients")
     if "read later" in trace.memo:
@@ -127,19 +123,9 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     may_fail = (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout)
     if may_fail:
         ex.keep_failure_exact(op)
-    if (
-        op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS
-        and layout == BY_DATA != operands.layout
-    ):
-        raise Break("tensor-value", "a tensor's value decides the rank of this result")
-    if writes_outer and torch.is_grad_enabled():
-        _guard_history(trace, written, operands)
-    checks_rank = _rank_may_change(op, operands)
-    if checks_rank:
-        graph.ensure_checkable(Node("dim", (), None, operands.layout == BY_DATA))
-    for var in written:  # Reading a DTensor as a counter could communicate.
-        var.contents.is_written |= type(var.value) in subclasses.SHARDED
-    counters.before_writes(written)
+    checks_rank = _ensure_rank(trace, op, operands, layout)
+    if written or writes_outer:
+        _before_writes(trace, written, operands, writes_outer)
     is_known = graph.wrote_outer or layout != FIXED or op.stem == "gradients"
     watcher = sharded.watcher() if sharded and not is_known else None
     with watcher or nullcontext():
@@ -148,25 +134,58 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         _note_collective(ex, op, not may_fail and _may_fail(op, operands, layout), result)
     node = Node(op.target, trees, keywords)
     _validate(trace, op, result, layout, bool(written))
-    node.place = ex.place()
-    graph.nodes.append(node)
-    graph.size += 1
-    ex.progress()
     # The first write is either rejected or done, unless it can fail half-way.
-    is_lasting = graph.wrote_outer or writes_outer and (may_fail or len(written) != 1)
+    _record(ex, node, graph.wrote_outer or writes_outer and (may_fail or len(written) != 1))
     graph.wrote_outer = graph.wrote_outer or writes_outer
-    if is_lasting:
-        node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
     if checks_rank:
         graph.check(Node("dim", (node,)), result.dim())
-    for var in written:
-        if "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE:
-            var.contents.layout = max(var.contents.layout, layout)
+    for var in written if reshapes else ():
+        var.contents.layout = max(var.contents.layout, layout)
     counters.note_writes(trace, op, args, kwargs, written)
     found = _wrap(trace, op, result, node, operands, layout, written)
     if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable.append(found)
     return found
+
+
+def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
+    """A read of a tensor's value is a break, unless it can be worked out or put off."""
+    if len(args) == 1 and type(args[0].value) not in subclasses.SHARDED:
+        if op.name == "item" and (count := counters.read(ex.trace, args[0])):
+            return count
+        read = {"item": deferred.item, "__bool__": deferred.condition}.get(op.name)
+        if read is not None and (value := read(ex, args[0])):
+            return value
+    code = "tensor-branch" if op.name == "__bool__" else "tensor-value"
+    raise Break(code, "this needs a tensor's value")
+
+
+def _ensure_rank(trace: Trace, op: Operation, on: Operands, layout: int) -> bool:
+    """Break if the result's rank can change unseen. Say whether the graph must check it."""
+    if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
+        raise Break("tensor-value", "a tensor's value decides the rank of this result")
+    if not _rank_may_change(op, on):
+        return False
+    trace.graph.ensure_checkable(Node("dim", (), None, on.layout == BY_DATA))
+    return True
+
+
+def _before_writes(trace: Trace, written: list[Var], on: Operands, writes_outer: bool) -> None:
+    if writes_outer and torch.is_grad_enabled():
+        _guard_history(trace, written, on)
+    for var in written:  # Reading a DTensor as a counter could communicate.
+        var.contents.is_written |= type(var.value) in subclasses.SHARDED
+    counters.before_writes(written)
+
+
+def _record(ex: Executor, node: Node, is_lasting: bool) -> None:
+    """Add a node. A failure that cannot be undone needs the user's stack for its traceback."""
+    node.place = ex.place()
+    ex.trace.graph.nodes.append(node)
+    ex.trace.graph.size += 1
+    ex.progress()
+    if is_lasting:
+        node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
 
 
 def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -> None:
@@ -256,7 +275,7 @@ def _wrap(
                 return var
         if source.contents.outer and not outer:
             may_alias = layout != FIXED and op.name in table.MAY_ALIAS
-            outer = may_alias or modes.shares_storage(
+            outer = may_alias or private_torch.shares_storage(
                 subclasses.local_of(result), subclasses.local_of(source.value)
             )
     var.contents = TensorFacts(layout, outer)

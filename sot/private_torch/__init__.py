@@ -1,4 +1,7 @@
-"""The private torch APIs that backends use. Each has a test that runs on every release."""
+"""Every private torch API that dy2st uses, so that a new release has one place to break.
+
+Those of DTensor and of the exporter are slow to import, and have a module each.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -6,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
@@ -16,6 +20,9 @@ set_grad_enabled = torch._C._set_grad_enabled
 foreach_copy = torch._foreach_copy_
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
+TensorBase = _C.TensorBase
+FUNCTION_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special)
+decomposition_of = decomposition_table.get
 
 
 # Operators
@@ -34,6 +41,11 @@ def arguments(op: Operator) -> list[Argument]:
         Argument(a.name, str(a.type), bool(a.alias_info and a.alias_info.is_write), a.kwarg_only)
         for a in op._schema.arguments
     ]
+
+
+def parameters(op: Operator) -> list[Any]:
+    """The schema's own arguments, which know their defaults."""
+    return op._schema.arguments
 
 
 def returns_one_tensor(op: Operator) -> bool:
@@ -55,6 +67,23 @@ def entry_point(op: Operator) -> Callable[..., Any]:
 
 
 # Tensors
+
+storage_identity = _C._storage_address
+shares_storage = _C._is_alias_of
+can_share_data = torch._has_compatible_shallow_copy_type
+group_tensors = _C._group_tensors_by_device_and_dtype
+parse_to = _C._nn._parse_to
+
+
+def owns_storage(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor uses this one's storage."""
+    storage = tensor.untyped_storage()  # the second user
+    return _C._storage_Use_Count(storage._cdata) == 2
+
+
+def tensor_kind(tensor: torch.Tensor) -> int:
+    """One number for layout, lazy conjugation, being a wrapper or an inference tensor, and more."""
+    return _C._dispatch_keys(tensor).raw_repr()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,6 +119,25 @@ def generator_identity(generator: torch.Generator) -> int:
 current_backward: Callable[[], int] = _C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+is_profiling = _C._autograd._profiler_enabled
+
+
+def has_no_accumulator(leaf: Any) -> bool:
+    return leaf._use_count() == 1
+
+
+def has_backward_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_gradient_hooks(leaf: Any) -> bool:
+    """Whether anything runs before or after a gradient is added to `grad`."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def next_sequence_number() -> int:
@@ -123,12 +171,45 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def autograd_observer() -> str | None:
     """Name what, if anything, must see each operation that autograd records."""
-    if _C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if has_saved_tensor_hooks():
         return "a hook on saved tensors, such as checkpointing's,"
     return "anomaly detection" if torch.is_anomaly_enabled() else None
 
 
 # Dispatch
+
+autocast_off = _C._DisableAutocast
+real_tensors = _C._DisableTorchDispatch
+any_autocast = _C._is_any_autocast_enabled
+count_function_modes = _C._len_torch_function_stack
+any_has_torch_function = _C._has_torch_function
+TORCH_FUNCTION_TESTS = (_C._has_torch_function_unary, _C._has_torch_function_variadic)
+log_usage_once = _C._log_api_usage_once
+
+WATCHER_TESTS = (_C._len_torch_dispatch_stack, _C._are_functorch_transforms_active, _C._is_tracing)
+"""Each gives a true value while something other than a function mode sees every operation."""
+
+STATE_READERS = [
+    getattr(_C, name)
+    for name in """get_default_dtype is_inference_mode_enabled _get_tracing_state _is_tracing
+        _get_cudnn_enabled _get_mkldnn_enabled _get_deterministic_algorithms _get_default_device
+        _get_deterministic_algorithms_warn_only _are_functorch_transforms_active get_num_threads
+        _len_torch_function_stack _len_torch_dispatch_stack _is_autocast_available
+        _get_privateuse1_backend_name is_anomaly_enabled _is_torch_function_enabled
+        _get_flash_sdp_enabled _get_math_sdp_enabled _get_mem_efficient_sdp_enabled
+        _get_cudnn_sdp_enabled _get_float32_matmul_precision _get_cublas_allow_tf32
+        _cuda_getDeviceCount _cuda_isInBadFork _cuda_getDevice _cuda_isCurrentStreamCapturing
+        _accelerator_getAccelerator _accelerator_getDeviceIndex _is_fwd_grad_enabled
+        _is_torch_function_mode_enabled""".split()
+    if type(getattr(_C, name, None)) is type(len)
+]
+"""The C functions that read process state which only a break can change."""
+
+
+def sole_default_device() -> Any:
+    """The default device if that is the only torch function mode, else False."""
+    mode = _C._get_function_stack_at(0) if count_function_modes() == 1 else None
+    return type(mode) is DeviceContext and mode.device
 
 
 def _function_modes() -> list[Any]:
@@ -257,9 +338,19 @@ def uses_cxx11_abi() -> bool:
 
 def reads_tensors_rightly(implementation: Callable[[torch.Tensor], int]) -> bool:
     """Whether native code finds the C++ object behind a Python tensor."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+    with _C.DisableTorchFunction(), real_tensors():
         probe = torch.empty(0, device="cpu")
         return implementation(probe) == probe._cdata
+
+
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+
+def fake_mode() -> AbstractContextManager[Any]:
+    """Inside, new tensors have no values, and an operator that needs them raises."""
+    from torch._subclasses import FakeTensorMode  # slow to use
+
+    return FakeTensorMode(allow_fallback_kernels=False)
 
 
 @contextmanager
@@ -275,3 +366,23 @@ def lookup_compiler(name: str) -> Callable[..., Any]:
     from torch._dynamo import lookup_backend  # slow to import
 
     return lookup_backend(name)
+
+
+def behind_dynamo(function: Any) -> Any:
+    """The function inside a wrapper that only serves torch.compile. Otherwise None."""
+    module = function.__globals__.get("__name__")
+    if module == "torch._compile":
+        return vars(function).get("__wrapped__")
+    if module == "torch._dynamo.eval_frame" and vars(function).get("_torchdynamo_disable"):
+        return vars(function).get("_torchdynamo_orig_callable")
+    # The first torch.compile wraps `Module.__init__` and `__setstate__` for good.
+    if module == "torch._dynamo.mutation_guard" and function.__name__.startswith("patched_"):
+        cells = list(function.__closure__ or ())
+        return cells[0].cell_contents if len(cells) == 1 else None
+    return None
+
+
+def inductor() -> Any:
+    from torch import _inductor  # slow to import
+
+    return _inductor

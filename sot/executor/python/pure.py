@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from sot.executor import mappings
-from sot.executor.expressions import express, expression
-from sot.executor.fields import field
 from sot.executor.frames import View
-from sot.executor.sequences import items_of
+from sot.executor.python import mappings
+from sot.executor.python.expressions import express, expression
+from sot.executor.python.fields import field
+from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsupported
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant, Tree, call_form

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from sot.executor import tensor_attributes
-from sot.executor.fields import instance_dict, member, namespace_of, set_member
-from sot.executor.identity import same
-from sot.executor.sequences import item_at
+from sot.executor.python.fields import instance_dict, member, namespace_of, set_member
+from sot.executor.python.identity import same
+from sot.executor.python.sequences import item_at
+from sot.executor.pytorch import tensor_attributes
 from sot.executor.table import Executor, kind_of, unsupported
 from sot.trace.symbols import Constant
 from sot.trace.values import (

@@ -1,6 +1,6 @@
 """The hooks through which the executor treats DTensors, without importing them.
 
-`sot.executor.dtensors` fills them in, once the program has a process group.
+`sot.executor.pytorch.dtensors` fills them in, once the program has a process group.
 """
 
 import importlib
@@ -31,7 +31,7 @@ STATIC_SIZES = "has sharded tensors"
 def load() -> None:
     if not SHARDED and "torch.distributed.tensor" in sys.modules:
         if torch.distributed.is_initialized():
-            importlib.import_module("sot.executor.dtensors")
+            importlib.import_module("sot.executor.pytorch.dtensors")
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,15 +6,15 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from sot.executor import mappings, polyfills
 from sot.executor.calls import call_special
-from sot.executor.fields import member, referent, set_member, special
 from sot.executor.frames import View
-from sot.executor.identity import boolean, is_none
-from sot.executor.iterators import direct_items
-from sot.executor.mappings import base_of, find, keys_of, make_dict, pairs_of
-from sot.executor.pure import pure
-from sot.executor.sequences import make_tuple
+from sot.executor.python import mappings, polyfills
+from sot.executor.python.fields import member, referent, set_member, special
+from sot.executor.python.identity import boolean, is_none
+from sot.executor.python.iterators import direct_items
+from sot.executor.python.mappings import base_of, find, keys_of, make_dict, pairs_of
+from sot.executor.python.pure import pure
+from sot.executor.python.sequences import make_tuple
 from sot.executor.table import (
     NO_KEYWORDS,
     Executor,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sot.executor.expressions import compute
+from sot.executor.python.expressions import compute
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.signals import Break
 from sot.trace.symbols import JOURNAL, START, Constant, Symbol

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sot.executor.polyfills import call_method
+from sot.executor.python.polyfills import call_method
 from sot.trace.signals import Break
 from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
 from sot.trace.symbols import symbols_in as _symbols_in
@@ -14,7 +14,7 @@ from sot.trace.values import Var, literal
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
-_FORMS = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
+OPERATOR_FORMS = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
 
 # On sizes these cannot raise, so the graph may leave them out when nothing uses the result.
 _TOTAL = {getattr(operator, name) for name in "add sub mul neg lt le eq ne gt ge truth".split()}
@@ -70,8 +70,8 @@ def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]
         if hasattr(function, "__objclass__"):  # fx cannot name a C method
             function, trees = call_method, [function.__name__, *trees]
         return Node(pow if function is operator.pow else function, tuple(trees), None, on_data)
-    if function in _FORMS:
-        return Symbol(START, _FORMS[function], tuple(trees))
+    if function in OPERATOR_FORMS:
+        return Symbol(START, OPERATOR_FORMS[function], tuple(trees))
     return Symbol(START, call_form(len(trees)), (Constant(function), *trees))
 
 

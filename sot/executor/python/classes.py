@@ -8,11 +8,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from sot.executor import attributes, mappings, polyfills
 from sot.executor.calls import is_python
-from sot.executor.fields import instance_dict, lookup, mro_of, read_cell, special
-from sot.executor.identity import boolean
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python import attributes, mappings, polyfills
+from sot.executor.python.fields import instance_dict, lookup, mro_of, read_cell, special
+from sot.executor.python.identity import boolean
+from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,

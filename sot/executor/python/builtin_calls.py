@@ -8,16 +8,17 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from sot.executor import adapters, attributes, polyfills
 from sot.executor.calls import call_special, is_python
-from sot.executor.classes import is_class
-from sot.executor.expressions import compute
-from sot.executor.fields import special
-from sot.executor.identity import boolean, is_done, is_none
-from sot.executor.iterators import direct_items, ensure_iterable, start
-from sot.executor.operators import binary
-from sot.executor.pure import pure
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python import adapters, attributes, polyfills
+from sot.executor.python.classes import is_class
+from sot.executor.python.expressions import compute
+from sot.executor.python.fields import special
+from sot.executor.python.identity import boolean, is_done, is_none
+from sot.executor.python.iterators import direct_items, ensure_iterable, start
+from sot.executor.python.operators import binary
+from sot.executor.python.pure import pure
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch.tensor_table import operation_of
 from sot.executor.table import (
     HANDLERS,
     Executor,
@@ -28,7 +29,6 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
-from sot.executor.tensor_table import operation_of
 from sot.instructions import semantics
 from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace

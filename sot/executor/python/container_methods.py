@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from sot.executor import polyfills, sequences
-from sot.executor.classes import allocate
-from sot.executor.fields import field, special
-from sot.executor.identity import is_none
-from sot.executor.iterators import direct_items
-from sot.executor.pure import as_int, is_plain, pure
-from sot.executor.sequences import (
+from sot.executor.python import polyfills, sequences
+from sot.executor.python.classes import allocate
+from sot.executor.python.fields import field, special
+from sot.executor.python.identity import is_none
+from sot.executor.python.iterators import direct_items
+from sot.executor.python.pure import as_int, is_plain, pure
+from sot.executor.python.sequences import (
     base_of,
     edit,
     item_at,

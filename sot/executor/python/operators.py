@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
-from sot.executor import mappings, polyfills, sequences, tensors
 from sot.executor.calls import C_METHODS, call_special, is_python
-from sot.executor.classes import inherits, is_class
-from sot.executor.expressions import compute
-from sot.executor.fields import field, special
-from sot.executor.identity import boolean, same, subject_of
-from sot.executor.iterators import ensure_iterable
-from sot.executor.pure import as_int, from_numpy, is_plain, pure
-from sot.executor.sequences import items_of, make_like, make_tuple
+from sot.executor.python import mappings, polyfills, sequences
+from sot.executor.python.classes import inherits, is_class
+from sot.executor.python.expressions import compute
+from sot.executor.python.fields import field, special
+from sot.executor.python.identity import boolean, same, subject_of
+from sot.executor.python.iterators import ensure_iterable
+from sot.executor.python.pure import as_int, from_numpy, is_plain, pure
+from sot.executor.python.sequences import items_of, make_like, make_tuple
+from sot.executor.pytorch import tensors
+from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import (
     HANDLERS,
     MOST_ITEMS,
@@ -30,7 +32,6 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
-from sot.executor.tensor_table import describe
 from sot.trace.signals import Break
 from sot.trace.values import FALSE, IMMUTABLES, SCALARS, TENSORS, TRUE, Var, literal
 

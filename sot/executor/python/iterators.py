@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from sot.executor import adapters, exceptions, mappings, polyfills, sequences
+from sot.executor import exceptions
 from sot.executor.calls import call_special, is_python
 from sot.executor.escape import is_exposed
-from sot.executor.expressions import compute
-from sot.executor.fields import field, special
 from sot.executor.frames import ITERATORS, Adapter, Cursor, Generator, Mode, View, Walk
-from sot.executor.identity import is_none
-from sot.executor.sequences import item_at, items_of, length_of, make_list, make_tuple
+from sot.executor.python import adapters, mappings, polyfills, sequences
+from sot.executor.python.expressions import compute
+from sot.executor.python.fields import field, special
+from sot.executor.python.identity import is_none
+from sot.executor.python.sequences import item_at, items_of, length_of, make_list, make_tuple
 from sot.executor.table import (
     MOST_ITEMS,
     Executor,

@@ -5,46 +5,19 @@ from typing import Any
 
 import torch
 
+from sot import private_torch
 from sot.executor.table import Executor, native, native_family, unsupported
 from sot.trace.signals import Abandon
 from sot.trace.symbols import START, Constant, Node, Symbol, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
 
-_C: Any = torch._C
-any_has_torch_function = _C._has_torch_function
-group_tensors = _C._group_tensors_by_device_and_dtype
-is_profiling = _C._autograd._profiler_enabled
-parse_to = _C._nn._parse_to
-can_share_data = torch._has_compatible_shallow_copy_type
-shares_storage = _C._is_alias_of
-
 _SWITCHES: dict[Callable[..., Any], Callable[..., Any]] = {
-    _C._set_grad_enabled: torch.is_grad_enabled,
+    private_torch.set_grad_enabled: torch.is_grad_enabled,
     torch.set_autocast_enabled: torch.is_autocast_enabled,
     torch.set_autocast_dtype: torch.get_autocast_dtype,
     torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
 }
-
-# Only a break can change what these return.
-_READERS = [
-    getattr(_C, name)
-    for name in """get_default_dtype is_inference_mode_enabled _get_tracing_state _is_tracing
-        _get_cudnn_enabled _get_mkldnn_enabled _get_deterministic_algorithms _get_default_device
-        _get_deterministic_algorithms_warn_only _are_functorch_transforms_active get_num_threads
-        _len_torch_function_stack _len_torch_dispatch_stack _is_autocast_available
-        _get_privateuse1_backend_name is_anomaly_enabled _is_torch_function_enabled
-        _get_flash_sdp_enabled _get_math_sdp_enabled _get_mem_efficient_sdp_enabled
-        _get_cudnn_sdp_enabled _get_float32_matmul_precision _get_cublas_allow_tf32
-        _cuda_getDeviceCount _cuda_isInBadFork _cuda_getDevice _cuda_isCurrentStreamCapturing
-        _accelerator_getAccelerator _accelerator_getDeviceIndex _is_fwd_grad_enabled
-        _is_torch_function_mode_enabled""".split()
-    if type(getattr(_C, name, None)) is type(len)
-]
-
-
-def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def read(trace: Trace, reader: Callable[..., Any], *args: Any) -> Var:
@@ -70,20 +43,12 @@ def _pinned(trace: Trace, reader: Callable[..., Any], *args: Any) -> Any:
     return var.value
 
 
-@native_family(*_SWITCHES.values(), *_READERS)
+@native_family(*_SWITCHES.values(), *private_torch.STATE_READERS)
 def _read_mode(reader: Callable[..., Any], ex: Executor, *args: Var) -> Var:
     values = [ex.trace.pin(arg) for arg in args]
     if reader is torch.is_autocast_enabled and not values:
         values = ["cuda"]
     return read(ex.trace, reader, *values)
-
-
-def _default_device() -> Any:
-    """The default device if that is the only torch function mode, else False."""
-    if _C._len_torch_function_stack() != 1:
-        return False
-    mode = _C._get_function_stack_at(0)
-    return type(mode).__module__ == "torch.utils._device" and mode.device
 
 
 def guard_ambient(trace: Trace) -> None:
@@ -92,18 +57,13 @@ def guard_ambient(trace: Trace) -> None:
         for reader in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
             _pinned(trace, reader)
         _pinned(trace, torch.get_default_dtype)
-        if _pinned(trace, _C._is_any_autocast_enabled):
+        if _pinned(trace, private_torch.any_autocast):
             for device in ("cpu", "cuda", "xpu", "mps"):
                 if _pinned(trace, torch.is_autocast_enabled, device):
                     _pinned(trace, torch.get_autocast_dtype, device)
-        watchers = (
-            _C._len_torch_dispatch_stack,
-            _C._are_functorch_transforms_active,
-            _C._is_tracing,
-        )
-        foreign = any([_pinned(trace, reader) for reader in watchers])
-        if _pinned(trace, _C._len_torch_function_stack) and not _pinned(trace, _default_device):
-            foreign = True
+        foreign = any([_pinned(trace, reader) for reader in private_torch.WATCHER_TESTS])
+        if _pinned(trace, private_torch.count_function_modes):
+            foreign |= not _pinned(trace, private_torch.sole_default_device)
         trace.memo["ambient"] = foreign
     if trace.memo["ambient"]:
         raise Abandon("foreign-mode", "a torch mode or transform is watching each operation")
@@ -157,7 +117,7 @@ def _clear_autocast_cache(ex: Executor) -> Var:
     return NONE
 
 
-@native(_C._has_torch_function_unary, _C._has_torch_function_variadic)
+@native(*private_torch.TORCH_FUNCTION_TESTS)
 def has_torch_function(ex: Executor, *args: Var) -> Var:
     """False for plain tensors. A default device is applied by the graph's own operations."""
     guard_ambient(ex.trace)
@@ -168,9 +128,9 @@ def has_torch_function(ex: Executor, *args: Var) -> Var:
     return FALSE
 
 
-@native(_C._log_api_usage_once)
+@native(private_torch.log_usage_once)
 def _log_once(ex: Executor, event: Var) -> Var:
-    _C._log_api_usage_once(ex.trace.pin(event))
+    private_torch.log_usage_once(ex.trace.pin(event))
     return NONE
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from sot.executor.identity import is_none
-from sot.executor.subclasses import SHARDED
+from sot.executor.python.identity import is_none
+from sot.executor.pytorch.subclasses import SHARDED
+from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.table import unsupported
-from sot.executor.tensor_guards import facts_of, has_no_accumulator
+from sot.private_torch import has_backward_hooks, has_gradient_hooks, has_no_accumulator
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, Symbol
 from sot.trace.trace import Trace
@@ -54,7 +55,7 @@ def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def is_unhooked_leaf(tensor: Any, was_unwatched: bool = False) -> bool:
-    return tensor.is_leaf and not tensor._backward_hooks
+    return tensor.is_leaf and not has_backward_hooks(tensor)
 
 
 def accumulates_plainly(tensor: Any, was_unwatched: bool = False) -> bool:
@@ -62,7 +63,7 @@ def accumulates_plainly(tensor: Any, was_unwatched: bool = False) -> bool:
 
     `was_unwatched` says that the traced graph is what made its accumulator.
     """
-    if not tensor.is_leaf or tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+    if not tensor.is_leaf or has_gradient_hooks(tensor):
         return False
     if was_unwatched or has_no_accumulator(tensor):
         return True

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from sot.executor.expressions import compute
+from sot.executor.python.expressions import compute
+from sot.executor.pytorch.tensor_table import Operation
 from sot.executor.table import Keywords
-from sot.executor.tensor_table import Operation
+from sot.private_torch import owns_storage
 from sot.trace.symbols import START, Constant, Node
 from sot.trace.trace import Trace
 from sot.trace.values import Var, literal
@@ -79,8 +80,5 @@ def read(trace: Trace, tensor: Var) -> Var | None:
 
 def _is_countable(tensor: Any) -> bool:
     """Whether sums are exact, and no other tensor can write its storage."""
-    value, storage = tensor.item(), tensor.untyped_storage()
-    return abs(value) < _EXACT and value == int(value) and _USERS(storage._cdata) == 2
-
-
-_USERS: Any = torch._C._storage_Use_Count
+    value = tensor.item()
+    return abs(value) < _EXACT and value == int(value) and owns_storage(tensor)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sot.executor.sequences import items_of
+from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.symbols import START, Constant, Tree
 from sot.trace.trace import Trace, tree_of

@@ -16,17 +16,19 @@ from typing import Any
 
 import torch
 
-from sot.executor import adapters, mappings, modes, polyfills
-from sot.executor.builtin_calls import start_on, with_items
+from sot import private_torch
 from sot.executor.calls import C_METHODS
 from sot.executor.escape import vars_of
-from sot.executor.fields import bind, field, instance_dict, special
-from sot.executor.identity import is_none, same
-from sot.executor.iterators import direct_items, ensure_iterable, start
-from sot.executor.pure import pure
-from sot.executor.sequences import items_of, make_tuple
+from sot.executor.python import adapters, mappings, polyfills
+from sot.executor.python.builtin_calls import start_on, with_items
+from sot.executor.python.fields import bind, field, instance_dict, special
+from sot.executor.python.identity import is_none, same
+from sot.executor.python.iterators import direct_items, ensure_iterable, start
+from sot.executor.python.pure import pure
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch import modes
+from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.table import Executor, Result, native, native_family, register, unsupported
-from sot.executor.tensor_guards import facts_of
 from sot.instructions import semantics
 from sot.trace.signals import Break
 from sot.trace.symbols import START, Constant, Symbol
@@ -59,7 +61,7 @@ def _read_setting(reader: Function, ex: Executor) -> Var:
     return modes.read(ex.trace, reader)
 
 
-@native(modes.any_has_torch_function)
+@native(private_torch.any_has_torch_function)
 def _has_torch_function(ex: Executor, values: Var) -> Var:
     items = direct_items(ex.trace, values)
     if items is None:
@@ -67,18 +69,18 @@ def _has_torch_function(ex: Executor, values: Var) -> Var:
     return modes.has_torch_function(ex, *items)
 
 
-@native(modes.parse_to)
+@native(private_torch.parse_to)
 def _parse_to(ex: Executor, /, *args: Var, **kwargs: Var) -> Var:
-    return pure(ex.trace, modes.parse_to, args, kwargs)
+    return pure(ex.trace, private_torch.parse_to, args, kwargs)
 
 
-@native(modes.can_share_data)
+@native(private_torch.can_share_data)
 def _can_share_data(ex: Executor, tensor: Var, other: Var) -> Var:
     for var in (tensor, other):
         if ex.trace.use(var) not in TENSORS:
             raise unsupported("comparing the kinds of these tensors")
         facts_of(ex.trace, var)
-    return literal(modes.can_share_data(tensor.value, other.value))
+    return literal(private_torch.can_share_data(tensor.value, other.value))
 
 
 # Callables

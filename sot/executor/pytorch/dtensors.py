@@ -13,12 +13,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from sot import private_dtensor
-from sot.executor import subclasses, tensors
-from sot.executor.autograd_calls import arguments_by_name
 from sot.executor.callees import never_trace
-from sot.executor.pure import pure
-from sot.executor.sequences import items_of
+from sot.executor.python.pure import pure
+from sot.executor.python.sequences import items_of
+from sot.executor.pytorch import subclasses, tensors
+from sot.executor.pytorch.autograd_calls import arguments_by_name
+from sot.executor.pytorch.tensor_guards import facts_of
+from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
@@ -30,9 +31,7 @@ from sot.executor.table import (
     register,
     unsupported,
 )
-from sot.executor.tensor_guards import facts_of
-from sot.executor.tensor_table import describe
-from sot.private_torch import Operator
+from sot.private_torch import Operator, dtensor
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant
@@ -55,25 +54,25 @@ def _prepare(trace: Trace) -> None:
     if not trace.graph.is_distributed:
         trace.graph.is_distributed = True
         trace.history.expect_change(subclasses.STATIC_SIZES)
-        read = private_dtensor.switches
+        read = dtensor.switches
         trace.guard("{0}() == {1}", Constant(read), Constant(read()))
 
 
 def _guard(trace: Trace, var: Var) -> None:
-    if not private_dtensor.has_plain_shard(var.value):
-        trace.guard("not {1}({0})", var.symbol, Constant(private_dtensor.has_plain_shard))
+    if not dtensor.has_plain_shard(var.value):
+        trace.guard("not {1}({0})", var.symbol, Constant(dtensor.has_plain_shard))
         raise unsupported("a DTensor whose local tensor is not plain, or still on its way,")
     _prepare(trace)
-    read = private_dtensor.sharding_of
+    read = dtensor.sharding_of
     sharding = trace.load(read(var.value), "{1}({0})", var.symbol, Constant(read))
     trace.guard("{0} == {1}", sharding.symbol, Constant(sharding.value))
 
 
-class _Watcher(private_dtensor.Observer):
+class _Watcher(dtensor.Observer):
     has_communicated = False
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.has_communicated |= private_dtensor.is_collective(op)
+        self.has_communicated |= dtensor.is_collective(op)
         return op(*args, **kwargs)
 
 
@@ -167,5 +166,5 @@ for _name in "distribute_tensor distribute_module empty full ones rand randn zer
     never_trace(getattr(torch.distributed.tensor, _name))
 IMMUTABLES.update(_PLACEMENTS)
 VALUES.update(_PLACEMENTS)
-subclasses.SHARDED[DTensor] = subclasses.Sharded(_guard, private_dtensor.local_of, _Watcher)
+subclasses.SHARDED[DTensor] = subclasses.Sharded(_guard, dtensor.local_of, _Watcher)
 TENSORS.add(DTensor)

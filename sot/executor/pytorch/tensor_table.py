@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sot import private_torch
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -91,10 +93,6 @@ RANK_BY_ARGUMENTS = _names("flatten tensordot")
 # Depending on sizes and strides, these return a view or a copy.
 MAY_ALIAS = _names("reshape reshape_as flatten ravel contiguous to")
 
-_NAMESPACES = (
-    *(torch._C._VariableFunctions, torch._C._nn, torch._C._linalg),  # type: ignore[attr-defined]
-    *(torch._C._fft, torch._C._special),  # type: ignore[attr-defined]
-)
 _PYTHON_MODULES = {
     "torch.nn.functional",
     "torch.functional",
@@ -135,12 +133,12 @@ def describe(target: Callable[..., Any] | str, name: str, **more: Any) -> Operat
 @cache
 def _native_functions() -> dict[int, Operation]:
     found = {}
-    for space in _NAMESPACES:
+    for space in private_torch.FUNCTION_NAMESPACES:
         for name in dir(space):
             function = getattr(space, name)
             if isinstance(function, types.BuiltinFunctionType) and not name.startswith("__"):
                 found[id(function)] = describe(function, name)
-    for name, method in vars(torch._C.TensorBase).items():
+    for name, method in vars(private_torch.TensorBase).items():
         if isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType):
             found[id(method)] = describe(name, name)
     return found
@@ -158,7 +156,7 @@ def operation_of(function: Any) -> Operation | None:
         if function not in _python_functions:
             _python_functions[function] = _python_operation(function)
         return _python_functions[function]
-    if kind is torch._ops.OpOverload or kind is torch._ops.OpOverloadPacket:
+    if kind is private_torch.Operator or kind is private_torch.OperatorPacket:
         namespace, name = str(function).split(".")[:2]
         if namespace in ("profiler", "c10d", "_c10d_functional"):
             return None

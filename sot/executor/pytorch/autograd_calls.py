@@ -8,10 +8,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
-from sot.executor import autograd_polyfills, gradients, mappings, modes, tensors
-from sot.executor.fields import instance_dict, lookup
-from sot.executor.identity import is_none
-from sot.executor.sequences import items_of, make_tuple
+from sot import private_torch
+from sot.executor.python import mappings
+from sot.executor.python.fields import instance_dict, lookup
+from sot.executor.python.identity import is_none
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch import autograd_polyfills, gradients, modes, tensors
+from sot.executor.pytorch.tensor_guards import facts_of
+from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import (
     NO_KEYWORDS,
     Executor,
@@ -21,8 +25,6 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
-from sot.executor.tensor_guards import facts_of
-from sot.executor.tensor_table import describe
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant
@@ -87,7 +89,7 @@ def _leaves(trace: Trace, test: Callable[..., bool]) -> list[Var]:
     leaves = list({id(var.value): var for var in trace.graph.differentiable}.values())
     leaves = [var for var in leaves if var.value.requires_grad and var.value.is_leaf]
     hooked = (
-        modes.read(trace, modes.has_saved_tensor_hooks),
+        modes.read(trace, private_torch.has_saved_tensor_hooks),
         modes.read(trace, torch.is_anomaly_enabled),
     )
     if trace.graph.continues_history or any(map(trace.pin, hooked)):
@@ -204,7 +206,7 @@ def _accumulate_for_real(leaves: list[Any], results: tuple[Any, ...]) -> None:
     torch.autograd.backward([leaf for leaf, _ in pairs], [result for _, result in pairs])
 
 
-@native(modes.group_tensors)
+@native(private_torch.group_tensors)
 def _group_tensors(ex: Executor, lists: Var, with_indices: Var = FALSE) -> Result:
     trace = ex.trace
     trace.use(lists)
@@ -230,6 +232,10 @@ def _label(method: Any, ex: Executor, label: Var, *args: Var) -> Result:
     trace.use(label)
     own = instance_dict(trace, label)
     record = own and mappings.find_name(trace, own, "record")
-    if trace.pin(modes.read(trace, modes.is_profiling)) or not record or not is_none(trace, record):
+    if (
+        trace.pin(modes.read(trace, private_torch.is_profiling))
+        or not record
+        or not is_none(trace, record)
+    ):
         raise Break("profiler", "a label is recorded while the profiler runs")
     return label if method.__name__ == "__enter__" else NONE

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from sot.executor.subclasses import SHARDED, STATIC_SIZES
+from sot.executor.pytorch.subclasses import SHARDED, STATIC_SIZES
 from sot.executor.table import unsupported
+from sot.private_torch import has_no_accumulator
 from sot.trace.graph import BY_SIZES, TensorFacts
 from sot.trace.symbols import Constant, Symbol
 from sot.trace.trace import Trace
@@ -15,10 +16,6 @@ from sot.trace.values import TENSORS, Var
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-
-
-def has_no_accumulator(leaf: Any) -> bool:
-    return leaf._use_count() == 1
 
 
 def facts_of(trace: Trace, var: Var) -> TensorFacts:

@@ -8,7 +8,7 @@ import operator
 
 import torch
 
-from sot.executor import modes
+from sot import private_torch
 from sot.executor.table import Executor
 from sot.instructions import Op, only_raises
 from sot.trace.graph import FIXED
@@ -62,7 +62,7 @@ def before_operation(
 ) -> None:
     """End the segment if an operation must not run before the reads that wait."""
     waiting: list[torch.Tensor] = trace.memo.get("read later", [])
-    if any(modes.shares_storage(var.value, other) for var in written for other in waiting):
+    if any(private_torch.shares_storage(var.value, other) for var in written for other in waiting):
         raise Split("tensor-value", "a tensor is changed after its value was asked for")
     # An accelerator cannot recover from a bad index, which the condition may be there to rule out.
     may_fault = any(not var.value.is_cpu and var.value.dtype in _INDICES for var in tensors)

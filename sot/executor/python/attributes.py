@@ -8,8 +8,8 @@ import threading
 import types
 from typing import Any, NamedTuple
 
-from sot.executor import mappings, native_fields, polyfills
-from sot.executor.fields import (
+from sot.executor.python import mappings, native_fields, polyfills
+from sot.executor.python.fields import (
     bind,
     field,
     give_dict,
@@ -20,7 +20,7 @@ from sot.executor.fields import (
     namespace_of,
     special,
 )
-from sot.executor.sequences import item_at, make_tuple
+from sot.executor.python.sequences import item_at, make_tuple
 from sot.executor.table import NO_KEYWORDS, Executor, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
 from sot.trace.signals import Abandon, Break

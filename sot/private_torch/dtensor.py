@@ -80,10 +80,6 @@ def seeds_on_host(op: Operator) -> bool:
     return op in _dispatcher._random_ops and _random._rng_tracker is not None
 
 
-def has_gradient_hooks(leaf: Any) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
-
-
 def is_collective(op: Operator) -> bool:
     return op.namespace in FUNCTIONAL or op.namespace == "c10d"
 

@@ -4,7 +4,7 @@ import gc
 import types
 from typing import Any
 
-from sot.executor.mappings import find_name
+from sot.executor.python.mappings import find_name
 from sot.executor.table import kind_of, unsupported
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, Constant, Symbol

@@ -1,0 +1,1 @@
+"""What Python's own objects do: attributes, containers, operators, iterators and builtins."""

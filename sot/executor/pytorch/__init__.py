@@ -1,0 +1,1 @@
+"""What torch does: tensor operations and their guards, modes, autograd and DTensors."""
