@@ -147,7 +147,9 @@ def test_colliding_keys():
     wrapped, Key.compared = to_static(lambda: ("a" in table, "a" in table)), 0
     wrapped(), wrapped()
     Key.compared = 0
-    assert wrapped() == (False, False) and Key.compared == 1
+    assert "a" not in table
+    one_lookup, Key.compared = Key.compared, 0  # With some hash seeds it meets the key twice.
+    assert wrapped() == (False, False) and Key.compared == one_lookup
 
 
 def test_later_writes():
