@@ -2,12 +2,15 @@
 
 import contextlib
 import re
+import time
 from pathlib import Path
 
 from sot import flags
 
 _RUNTIME = re.compile(r"runtime-[0-9a-f]{16}(\.\d+)?\.(so|log|lock|partial)")
 _LOOPS = re.compile(r"loop_[0-9a-f]{24}|loops-[0-9a-f]{16}(\.\d+)?\.(c|so|log|lock|partial)")
+_IN_USE_SECONDS = 60
+"""A younger file may belong to a build that another process is waiting for."""
 
 
 def files() -> list[Path]:
@@ -41,7 +44,10 @@ def prune() -> None:
     """Delete the oldest loops until the cache fits SOT_CACHE_LIMIT."""
     found = _by_age()
     excess = sum(length for _, length, _ in found) - (flags.SOT_CACHE_LIMIT.get() << 20)
-    for _, length, path in found:
-        if excess > 0 and _LOOPS.fullmatch(path.name) and path.suffix != ".lock":
-            path.unlink(missing_ok=True)
-            excess -= length
+    for written, length, path in found:
+        if excess <= 0 or written > time.time() - _IN_USE_SECONDS:
+            return
+        if _LOOPS.fullmatch(path.name) and path.suffix != ".lock":
+            with contextlib.suppress(OSError):
+                path.unlink()
+                excess -= length

@@ -96,6 +96,18 @@ def test_a_later_process_finds_each_loop_on_disk(empty_cache, monkeypatch):
     assert later.addresses and not later.failed
 
 
+def test_old_loops_make_room_before_a_build_and_new_ones_stay(empty_cache):
+    empty_cache.mkdir()
+    old, new = (empty_cache / f"loops-{digit * 16}.so" for digit in "01")
+    for path in (old, new):
+        path.write_bytes(bytes(1 << 20))
+    os.utime(old, (0, 0))
+    with sot.cache_limit_guard(0):
+        library.shared.request(["  // one"])
+        library.shared.settle()
+    assert library.shared.addresses and new.exists() and not old.exists()
+
+
 def test_a_damaged_library_is_built_again(empty_cache):
     library.shared.request(["  // one"])
     library.shared.settle()

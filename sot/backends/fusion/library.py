@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from sot import flags
+from sot import disk_cache, flags
 from sot.backends.replay import builder, native
 from sot.report import note
 
@@ -56,6 +56,7 @@ class Library:
         self._build: tuple[native.Build, list[str]] | None = None
         self._loaded: dict[tuple[int, int], ctypes.CDLL] = {}
         self._next_poll = 0.0
+        self._has_pruned = False
         self._mutex = threading.Lock()
 
     def request(self, codes: Iterable[str]) -> None:
@@ -93,6 +94,9 @@ class Library:
                 codes = [c for c in list(self._waiting) if not self._load(c, folder / _name(c))]
                 if not codes:
                     continue
+                if not self._has_pruned:  # Once, since it reads the whole folder.
+                    self._has_pruned = True
+                    disk_cache.prune()
                 self._build = _prepare(codes, folder), codes
             build, codes = self._build
             if not build.advance():
