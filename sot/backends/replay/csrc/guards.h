@@ -13,6 +13,7 @@ class Guards {
     kItem, kAttribute, kList, kLength, kTuple, kCall,
     kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys,
     kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides,
+    kEmptyItem, kFixedTensor,  // the shortcuts, which only `plan` makes
   };
 
   // (constants, count of parameters, count of registers, steps, exported registers)
@@ -23,8 +24,10 @@ class Guards {
     blank_.assign(constants.begin(), constants.end());
     first_owned_ = blank_.size() + arity_;
     blank_.resize(integer(parts[2]));
+    std::vector<int> uses(blank_.size());
     for (auto* item : items(parts[3])) {
       const auto row = integers(item);
+      for (size_t i = 4; i < row.size(); i++) uses[row[i]]++;
       Step step{Code(row[0]), bool(row[1]), int(row[2]), int(row[3]), int(row[4]), int(row.back())};
       step.rest = rest_.size();
       if (step.code == kSizes || step.code == kStrides) {
@@ -36,6 +39,8 @@ class Guards {
       steps_.push_back(step);
     }
     exported_ = integers(parts[4]);
+    for (auto index : exported_) uses[index]++;
+    for (size_t at = 0; at < steps_.size();) at += plan(at, uses);
   }
 
   // Returns a tuple of the exported values, or the line of the guard that failed.
@@ -43,14 +48,19 @@ class Guards {
     TORCH_CHECK_TYPE(count == arity_, "the state has the wrong length");
     Registers r(blank_, first_owned_);
     std::copy(state, state + count, r.values.begin() + (first_owned_ - arity_));
-    for (const Step& step : steps_) {
-      int holds;
-      if (step.code <= kCall) {
-        holds = (r.values[step.result] = compute(step, r.values.data())) ? step.expected : -1;
-      } else {
-        holds = test(step, r.values[step.first], r.values[step.second]);
+    for (const Step& planned : plan_) {
+      const Step *step = &planned, *end = step + 1;
+      if (planned.code >= kEmptyItem) {
+        const int holds = shortcut(planned, r.values.data());
+        if (holds > 0) continue;
+        step = &steps_[planned.line];
+        end = step + planned.count;
+        if (holds < 0) return miss(*step, true);
       }
-      if (holds != step.expected) return miss(step, holds < 0);
+      for (; step != end; step++) {
+        const int holds = perform(*step, r.values.data());
+        if (holds != step->expected) return miss(*step, holds < 0);
+      }
     }
     PyObject* found = PyTuple_New(exported_.size());
     for (size_t i = 0; found && i < exported_.size(); i++) {
@@ -76,6 +86,62 @@ class Guards {
       for (size_t i = first_owned; i < values.size(); i++) Py_XDECREF(values[i]);
     }
   };
+
+  // Most guards say that a module has no hooks, or describe a weight. One shortcut makes all the
+  // checks of such a run. If it fails, the `count` steps from `line` run, and name the guard.
+  // Returns how many steps from `at` are planned.
+  int plan(size_t at, const std::vector<int>& uses) {
+    const Step* s = &steps_[at];
+    const auto begins = [&](std::initializer_list<Code> codes, int subject) {
+      if (at + codes.size() > steps_.size()) return false;
+      for (size_t i = 0; i < codes.size(); i++) {
+        if (s[i].code != codes.begin()[i] || (i && s[i].first != subject)) return false;
+      }
+      return true;
+    };
+    Step merged{s->code, true, int(at), 0, s->first, s->second};
+    if (begins({kItem, kTypeIs, kTrue}, s->result) && s[1].expected && !s[2].expected &&
+        uses[s->result] == 2 && blank_[s[1].second] == (PyObject*)&PyODict_Type) {
+      merged.code = kEmptyItem;
+      merged.count = 3;
+    } else if (begins({kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides}, s->first) &&
+               s[0].expected && s[1].expected && s[2].expected && s[4].expected && s[5].expected &&
+               s[4].count == s[5].count) {
+      merged.code = kFixedTensor;
+      merged.count = 6;
+      merged.expected = s[3].expected;
+      merged.result = s[4].count;  // the rank. In `rest_`, the strides follow the sizes.
+      merged.rest = s[4].rest;
+    } else {
+      plan_.push_back(*s);
+      return 1;
+    }
+    plan_.push_back(merged);
+    return merged.count;
+  }
+
+  int shortcut(const Step& step, PyObject* const* r) const {
+    PyObject *first = r[step.first], *second = r[step.second];
+    if (step.code == kEmptyItem) {
+      if (!PyDict_CheckExact(first)) return 0;
+      PyObject* item = PyDict_GetItemWithError(first, second);
+      if (!item) return PyErr_Occurred() ? -1 : 0;
+      return PyODict_CheckExact(item) && PyDict_GET_SIZE(item) == 0;
+    }
+    if (!is_tensor(first)) return 0;
+    const at::Tensor& tensor = unpack(first);
+    const int64_t* sizes = rest_.data() + step.rest;
+    return tensor.scalar_type() == reinterpret_cast<THPDtype*>(second)->scalar_type &&
+           tensor.layout() == at::kStrided && tensor.is_cpu() && !tensor.is_nested() &&
+           tensor.requires_grad() == step.expected &&
+           tensor.sizes() == at::IntArrayRef(sizes, step.result) &&
+           tensor.strides() == at::IntArrayRef(sizes + step.result, step.result);
+  }
+
+  int perform(const Step& step, PyObject** r) const {
+    if (step.code > kCall) return test(step, r[step.first], r[step.second]);
+    return (r[step.result] = compute(step, r)) ? step.expected : -1;
+  }
 
   static PyObject* miss(const Step& step, bool raised) {
     if (raised && PyErr_Occurred()) {
@@ -179,7 +245,7 @@ class Guards {
   Py_ssize_t arity_;
   size_t first_owned_;
   std::vector<PyObject*> blank_;
-  std::vector<Step> steps_;
+  std::vector<Step> steps_, plan_;
   std::vector<int64_t> rest_, exported_;
 };
 
