@@ -37,7 +37,7 @@ HINTS = {
     "other-path": "See the AST mode page for the paths that a whole graph leaves out.",
     "min-graph-size": "Wrap a larger function, remove its breaks, or lower `MIN_GRAPH_SIZE`.",
     "idle": "Move the loop out of the wrapped function.",
-    "guard": "A few of these are normal. Declare changing sizes with `input_spec`.",
+    "guard": "One for each side of a branch is normal. Declare changing sizes with `input_spec`.",
     "restart": "This is normal if eager raises here too. Otherwise please report it.",
     "forced": "Take the graph out of `SOT_FORCE_FALLBACK_SIR_IDS`.",
     "executor": "Please report it, with the output of `dy2st env`.",
