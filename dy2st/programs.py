@@ -1,19 +1,20 @@
-"""Looking at what a wrapper has traced."""
+"""A wrapper's whole graphs, and the text of what it has traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from types import CodeType
 from typing import Any
 
 from torch.fx import GraphModule
 
-from dy2st.ast_mode.convert import convert
+from dy2st.ast_mode.convert import convert, convert_for_tracing
+from sot.backends import Backend
 from sot.ir import control
 from sot.runtime import Entry, cache
 from sot.runtime.entry import code_and_owner
 from sot.runtime.segment import Segment
 from sot.trace.codegen import describe, generate
-from sot.whole.entry import WholeSegment
+from sot.whole.entry import WholeEntry, WholeSegment
 from sot.whole.errors import NoSource, WholeGraphError
 
 
@@ -47,6 +48,12 @@ class ConcreteProgram:
 
     def __hash__(self) -> int:
         return id(self._segment)
+
+
+def whole_entry(
+    backend: str | Backend | None, free_sizes: Mapping[str, Iterable[int]] | None
+) -> WholeEntry:
+    return WholeEntry(convert_for_tracing, backend, free_sizes)
 
 
 def segments_of(entry: Entry, function: Callable[..., Any]) -> list[Segment]:

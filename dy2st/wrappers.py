@@ -10,18 +10,18 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import nn
 
-from dy2st import programs
-from dy2st.ast_mode.convert import convert_for_tracing
 from dy2st.input_spec import InputCheck, Spec
-from dy2st.programs import ConcreteProgram
 from sot.flags import settings
 from sot.runtime import Entry, Traced
-from sot.whole.entry import WholeEntry
 from sot.whole.flag import is_sot_mode, overrides
+
+if TYPE_CHECKING:
+    from dy2st.programs import ConcreteProgram
+    from sot.whole.entry import WholeEntry
 
 Function = Callable[..., Any]
 Backend = str | Function
@@ -55,7 +55,7 @@ class StaticFunction(Traced):
     """A traced callable, with the name, docstring, signature and attributes of its original."""
 
     # Slots keep this state from being copied by a `functools.wraps` further out.
-    __slots__ = ("_binds", "_check", "_entry", "_function", "_options", "_whole")
+    __slots__ = ("_binds", "_check", "_entry", "_function", "_options", "_whole_entry")
 
     def __init__(self, function: Function, options: Options) -> None:
         self._function = function
@@ -65,16 +65,23 @@ class StaticFunction(Traced):
         function, specs = self._function, options.input_spec
         self._options = options
         self._check = None if specs is None else InputCheck(function, specs)
-        free_sizes = self._check.free_sizes if self._check else None
-        self._whole = WholeEntry(convert_for_tracing, options.backend, free_sizes)
-        self._entry: Entry | _Eager = self._whole
-        if not options.full_graph:
-            self._entry = Entry(options.backend, free_sizes)
+        self._whole_entry: WholeEntry | None = None
+        self._entry: Entry | _Eager = (
+            self._whole() if options.full_graph else Entry(options.backend, self._free_sizes())
+        )
         bound = isinstance(function, MethodType | functools.partial)
         self._binds = not bound and hasattr(type(function), "__get__")
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             if hasattr(function, name):
                 setattr(self, name, getattr(function, name))
+
+    def _free_sizes(self) -> Any:
+        return self._check.free_sizes if self._check else None
+
+    def _whole(self) -> "WholeEntry":
+        if self._whole_entry is None:
+            self._whole_entry = _programs().whole_entry(self._options.backend, self._free_sizes())
+        return self._whole_entry
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._check is not None and settings().enabled:
@@ -84,7 +91,7 @@ class StaticFunction(Traced):
 
     def _current_entry(self) -> Entry | _Eager:
         follows_guard = self._options.full_graph is None and type(self._entry) is Entry
-        return self._whole if follows_guard and not is_sot_mode() else self._entry
+        return self._whole() if follows_guard and not is_sot_mode() else self._entry
 
     def inlined(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._check is not None:
@@ -115,21 +122,23 @@ class StaticFunction(Traced):
     def code(self) -> str:
         """In AST mode, the converted source. In SOT mode, the source of the cached segments."""
         entry = self._current_entry()
-        if entry is self._whole:
-            return programs.converted_text(self._function)
-        return programs.segment_text(self._segments())
+        if entry is self._whole_entry:
+            return _programs().converted_text(self._function)
+        return _programs().segment_text(self._segments())
 
     @property
-    def concrete_program(self) -> ConcreteProgram | None:
+    def concrete_program(self) -> "ConcreteProgram | None":
         """The whole graph of the latest call, if there has been one."""
-        latest = self._whole.latest
-        return ConcreteProgram(latest) if latest and latest in self._segments() else None
+        latest = self._whole().latest
+        return (
+            _programs().ConcreteProgram(latest) if latest and latest in self._segments() else None
+        )
 
-    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> ConcreteProgram:
+    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> "ConcreteProgram":
         """The whole graph for these arguments. It is traced if need be, but nothing runs."""
         if self._check is not None:
             self._check.run(args, kwargs)
-        return ConcreteProgram(self._whole.segment_for(self._function, args, kwargs))
+        return _programs().ConcreteProgram(self._whole().segment_for(self._function, args, kwargs))
 
     def get_traced_count(self) -> int:
         """How many whole graphs, or in SOT mode segments, are cached for this function."""
@@ -137,7 +146,7 @@ class StaticFunction(Traced):
 
     def _segments(self) -> list[Any]:
         entry = self._current_entry()
-        return programs.segments_of(entry, self._function) if isinstance(entry, Entry) else []
+        return _programs().segments_of(entry, self._function) if isinstance(entry, Entry) else []
 
     def rollback(self) -> Function:
         """Stop tracing for good, and return the original callable."""
@@ -256,7 +265,7 @@ class StaticMethod(Traced):
         entry = static._current_entry() if overrides else static._entry
         return entry.call(static._function, args, kwargs)
 
-    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> ConcreteProgram:
+    def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> "ConcreteProgram":
         return self.__func__.get_concrete_program(self.__self__, *args, **kwargs)
 
     def inlined(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -310,6 +319,12 @@ def unwrap(target: Any) -> tuple[Function, Options]:
     if isinstance(target, MethodType) and isinstance(inner := target.__func__, StaticFunction):
         return MethodType(inner._function, target.__self__), inner._options
     return target, Options()
+
+
+def _programs() -> Any:
+    from dy2st import programs  # slow to import: it brings in all of AST mode
+
+    return programs
 
 
 def _empty(cls: type) -> Any:

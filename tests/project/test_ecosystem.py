@@ -148,7 +148,8 @@ before = set(sys.modules)
 import dy2st
 work = dy2st.to_static(torch.nn.Sequential(*[torch.nn.Tanh()] * 12))
 [work(torch.ones(2)) for _ in range(4)]
-print(*{"sympy", "torch._dynamo", "torch.distributed.tensor"} & (set(sys.modules) - before))
+slow = {"sympy", "torch._dynamo", "torch.distributed.tensor", "sot.whole.entry", "sot.ir.prims"}
+print(*slow & (set(sys.modules) - before))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr

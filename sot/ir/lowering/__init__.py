@@ -6,7 +6,6 @@ from torch.fx import GraphModule
 
 from sot.flags import IrMode
 from sot.ir.lowering.modules import Backend, Run
-from sot.ir.lowering.program import Program
 
 __all__ = ["build"]
 
@@ -18,4 +17,6 @@ def build(graph_module: GraphModule, inputs: list[Any], ir_mode: IrMode, backend
     """
     if ir_mode is IrMode.TORCH:
         return backend(graph_module, inputs)
+    from sot.ir.lowering.program import Program  # slow to import
+
     return Program(graph_module, ir_mode, backend)
