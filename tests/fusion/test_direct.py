@@ -16,9 +16,11 @@ CLOSE = {"rtol": 1e-5, "atol": 2e-5}
 
 
 @pytest.fixture
-def products():
+def products(monkeypatch):
+    """The limits are those of a processor without wide BLAS, whichever this one is."""
     if not native.runtime().can_multiply():
         pytest.skip("needs AVX2")
+    monkeypatch.setattr(native.runtime(), "is_blas_wide", lambda: False)
 
 
 def matrix(rng, *size):
@@ -50,6 +52,16 @@ def test_products_of_any_layout(products, threads, use_threads):
 
         direct += len(Fused(multiply, make).check(zeros=False, **CLOSE).products)
     assert direct > 35
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(2, 1), (16, 0)])
+def test_wide_blas_gets_all_but_the_least_work(products, monkeypatch, rows, kept):
+    def make():
+        return torch.randn(rows, 64), torch.randn(256, 64)
+
+    assert len(Fused(F.linear, make).check(**CLOSE).products) == 1
+    monkeypatch.setattr(native.runtime(), "is_blas_wide", lambda: True)
+    assert len(Fused(F.linear, make).check(**CLOSE).products) == kept
 
 
 def scatter(x, i):

@@ -40,13 +40,14 @@ def product(memory: Memory, *views: View) -> Product:
     batch, rows, columns = (1, *views[0].size)[-3:]
     depth, strides = views[1].size[-1], [_strides(view) for view in views]
     # These routines use vectors of eight. Where BLAS has sixteen, they keep only the least work.
-    weight = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1
+    outpaced = runtime.is_blas_wide()
+    weight = 4 if outpaced else 1
     few, work = rows * weight <= _FEW_ROWS, rows * columns * depth * weight
     if strides[1][2] == strides[2][1] == 1:
-        deep = weight == 1 and depth >= _DEEP and rows * depth <= _DEEP_ELEMENTS
+        deep = not outpaced and depth >= _DEEP and rows * depth <= _DEEP_ELEMENTS
         pays = few or deep or work <= _SMALL_BY_DOTS
     elif columns == 1 or strides[2][2] == 1:
-        pays = (few and rows > 1) or work <= _SMALL_BY_ROWS
+        pays = (few and rows > 1 and not outpaced) or work <= _SMALL_BY_ROWS
     else:
         pays = work <= _SMALL_BY_ELEMENTS
     if not pays or any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):

@@ -55,9 +55,11 @@ PyObject* implementation(PyObject* const* args) {
 }
 
 PyObject* can_multiply(PyObject* const*) { return PyBool_FromLong(has_products()); }
+PyObject* is_blas_wide(PyObject* const*) { return PyBool_FromLong(has_wide_blas()); }
 
 PyMethodDef methods[] = {
     {"can_multiply", (PyCFunction)(void*)exported<can_multiply, 0>, METH_FASTCALL, nullptr},
+    {"is_blas_wide", (PyCFunction)(void*)exported<is_blas_wide, 0>, METH_FASTCALL, nullptr},
     {"implementation", (PyCFunction)(void*)exported<implementation, 1>, METH_FASTCALL, nullptr},
     {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
     {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},

@@ -28,6 +28,9 @@ struct Product {
 
 bool has_products() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
+// Torch's BLAS is MKL, which uses vectors of sixteen on Intel's processors only.
+bool has_wide_blas() { return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f"); }
+
 #define DY2ST_VECTORS __attribute__((target("avx2,fma")))
 #define DY2ST_UNROLL _Pragma("GCC unroll 8")
 
@@ -182,6 +185,7 @@ void multiply(char* const* data, bool biased, const int64_t* sizes, const int64_
 #else
 
 bool has_products() { return false; }
+bool has_wide_blas() { return false; }
 void multiply(char* const*, bool, const int64_t*, const int64_t*) { std::abort(); }
 
 #endif
