@@ -253,7 +253,11 @@ class Interceptor:
         # torch turns off every key above Python's, but a kernel may make conjugate views inside.
         excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
         with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
-            return self.intercept(op, args, kwargs or {})
+            result = self.intercept(op, args, kwargs or {})
+        # A foreach write leaves the version counters to its inner calls, where that key is off too.
+        if op.__name__.startswith("_foreach_") and op.__name__.partition(".")[0].endswith("_"):
+            torch.autograd.graph.increment_version(args[0])
+        return result
 
     def __enter__(self) -> None:
         _C._push_on_torch_dispatch_stack(self)

@@ -61,7 +61,8 @@ class Trace:
         """How many branches depended on a symbolic value."""
         self.lookups: dict[tuple[int, str], Var | None] = {}
         self.memo: dict[Hashable, Any] = {}
-        self._tensors: dict[int, weakref.ref[Var]] = {}
+        self._tensors: defaultdict[int, list[weakref.ref[Var]]] = defaultdict(list)
+        """The sources of each outer tensor. Any one of them may outlive the others."""
         self._pins: Counter[Hashable] = Counter()
 
     # Sources and guards
@@ -123,10 +124,9 @@ class Trace:
         value = var.value
         if kind in TENSORS:
             # Held weakly, so that a tensor which crossed a break dies when it would in eager.
-            reference = self._tensors.get(id(value))
-            twin = None if reference is None else reference()
-            if twin is None:
-                self._tensors[id(value)] = weakref.ref(var)
+            sources = self._tensors[id(value)]
+            twin = next(filter(None, (source() for source in sources)), None)
+            sources.append(weakref.ref(var))
         else:
             twin = self.objects.get(id(value))
         if twin is not None:

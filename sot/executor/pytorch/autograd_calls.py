@@ -120,7 +120,7 @@ def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwarg
     seeds = given.pop("gradient" if "gradient" in given else "grad_tensors", NONE)
     keeps = given.pop("retain_graph", NONE)
     unusual = any(
-        not is_none(trace, var) and trace.use(var) is not bool or var.value
+        not is_none(trace, var) and (trace.use(var) is not bool or trace.pin(var))
         for var in given.values()
     )
     if unusual or not all(root.value.requires_grad for root in roots):

@@ -18,7 +18,9 @@ from sot.trace.values import NONE, TENSORS, Var
 def read(trace: Trace, tensor: Var) -> Var:
     if not tensor.value.is_leaf or tensor.slots and "same" in tensor.slots:
         raise unsupported("grad of a tensor that is not plainly a leaf")
-    slots = tensor.slots = tensor.slots or {}
+    if tensor.slots is None:  # An empty dict stays: the tensor's other sources share it.
+        tensor.slots = {}
+    slots = tensor.slots
     found = slots.get("grad")
     if found is None and tensor.symbol.stage != GRAPH:
         trace.guard("{0}.is_leaf", tensor.symbol)

@@ -52,7 +52,7 @@ def write(ex: Executor, tensor: Var, name: str, value: Var) -> None:
     if name == "grad":
         gradients.assign(ex.trace, tensor, value)
     elif name == "requires_grad" and ex.trace.use(value) is bool and tensor.value.is_leaf:
-        if tensor.symbol.stage != GRAPH and read(ex, tensor, name).value is value.value:
+        if tensor.symbol.stage != GRAPH and read(ex, tensor, name).value is ex.trace.pin(value):
             return
         operation = describe("requires_grad_", "requires_grad_")
         tensors.apply(ex, operation, torch.Tensor.requires_grad_, [tensor, value], {})
