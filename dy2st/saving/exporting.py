@@ -68,6 +68,7 @@ def _export(
         with translated_errors():
             arguments, shapes = (tuple(_fill(trees, each)) for each in (examples, free))
             exported = torch.export.export(skeleton, arguments, dynamic_shapes=shapes, strict=False)
+    exporter.spell_out_constants(exported)
     exporter.drop_unused_ranges(exported)
     return exported
 

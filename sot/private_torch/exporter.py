@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node, map_arg
 
 
 def operator(name: str) -> Any:
@@ -44,6 +45,32 @@ def drop_unused_ranges(program: Any) -> None:
                 used |= set(free_symbols(getattr(value, "shape", value)))
     for expression in [each for each in program.range_constraints if not each.free_symbols <= used]:
         del program.range_constraints[expression]
+
+
+def spell_out_constants(program: Any) -> None:
+    """The file has no place for a body's constants, as in `x[0] = 1`. So the body builds them."""
+    for body in list(program.graph_module.modules())[1:]:
+        for node in body.graph.find_nodes(op="get_attr"):
+            if isinstance(constant := getattr(body, node.target), torch.Tensor):
+                with body.graph.inserting_before(node):
+                    node.replace_all_uses_with(_build(constant, like=next(iter(node.users))))
+                body.graph.erase_node(node)
+        body.recompile()
+
+
+def _build(constant: torch.Tensor, like: Node) -> Node:
+    aten, options = torch.ops.aten, {"dtype": constant.dtype, "device": constant.device}
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
+        node = like.graph.call_function(op, args, kwargs)
+        with like.meta["val"].fake_mode:
+            example = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+        node.meta = like.meta | {"val": example}
+        return node
+
+    parts = [call(aten.full.default, [1], item, **options) for item in constant.flatten().tolist()]
+    flat = call(aten.cat.default, parts or [call(aten.zeros.default, [0], **options)])
+    return call(aten.view.default, flat, list(constant.shape))
 
 
 def require(holds: torch.Tensor, message: str) -> None:

@@ -117,6 +117,24 @@ def test_a_test_of_a_free_size_is_a_branch_or_is_checked(path):
         loaded(INPUTS[2])
 
 
+def test_constants_inside_branches_and_loops(path):
+    def function(x):
+        while x.abs().max() > 1:
+            x = x * x.new_tensor([[0.5, 0.4, 0.3, 0.2]])
+            x[:, 0] = 0
+        if x.sum() > 0:
+            torch.tensor(3)
+            x = torch.cat([x[:, [3, 2, 1, 0]], torch.tensor([]).view(0, 4)])
+            x[x > 0.6] = -torch.inf
+            x = x.masked_fill(torch.tensor([False, True, False, False]), 2)
+        return x
+
+    dy2st.save(function, path, BATCH)
+    loaded = dy2st.load(path)
+    for x in INPUTS:
+        torch.testing.assert_close(loaded(x), function(x))
+
+
 def test_named_and_nested_inputs(path):
     def function(pair, scale=3, *, mask):
         return (pair["a"] + pair["b"][0] * scale).masked_fill(mask, 0)
