@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from dy2st.saving import values
+from dy2st.saving.aliases import Aliases, lost_write
 from dy2st.saving.values import Number, Rows, as_tensor, translated_errors, unsaveable
 from sot import private_torch
 from sot.ir.checks import check
@@ -21,10 +23,9 @@ from sot.private_torch import exporter, shares_storage
 from sot.whole.kinds import ListKind, ScalarKind
 
 
-def run(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    whole = Subgraph.whole(module)
+def run(module: GraphModule, inputs: Sequence[Any], aliases: Aliases | None = None) -> list[Any]:
+    whole, aliases = Subgraph.whole(module), aliases or Aliases()
     found = dict(zip(whole.inputs, inputs, strict=True))
-    copies: list[tuple[Node, Tensor, int]] = []
     wants_grad = True
     for node in whole.nodes:
         args, kwargs = arguments_of(node, found)
@@ -40,20 +41,13 @@ def run(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
                 found[node] = _call(node, list(args), kwargs)
                 continue
             control = (_Cond if isinstance(node.target, Cond) else _Loop)(node.target, args)
-            found[node] = control.run()
-        for result, operand in control.aliases:
-            source = node.args[operand]
-            if isinstance(source, Node) and (
-                source.op == "placeholder" or max(source.users) > node
-            ):
-                pair = [args[operand], *([] if result is None else [found[node][result]])]
-                copies += [
-                    (node, t, -1 if result is None else private_torch.version(t)) for t in pair
-                ]
-    for node, tensor, version in copies:
-        if private_torch.version(tensor) != version:
-            what = "a write in place to a tensor that only some paths make anew"
-            raise unsaveable(what, node.target.place)  # type: ignore[union-attr]
+            results = control.run()
+        live = [
+            v for n, v in found.items() if n.op == "placeholder" or max(n.users, default=n) > node
+        ]
+        control.follow_copies(aliases, results, live)
+        found[node] = results
+    aliases.ensure_unwritten()
     return substitute(list(whole.outputs), found)
 
 
@@ -204,10 +198,14 @@ class _Control:
         self.target, self.test = target, operands[0]
         self.given = list(operands[1:])
         self.operands = _Operands(self.given)
-        self.aliases: list[tuple[int | None, int]] = []
-        """A result that may be an operand, or None for an operand whose write would be lost."""
+        self.passed: list[tuple[int, int]] = []
+        """Each result and operand that may share memory."""
+        self.twins: list[tuple[int, int]] = []
+        """Each two results that may."""
         self.written: set[int] = set()
         """The flat operands that a body writes in place."""
+        self.changed: set[int] = set()
+        """The same, as positions in `given`."""
 
     def probe(
         self, body: Body, flat: Sequence[Any], given: Callable[[Any], list[Any]]
@@ -217,14 +215,24 @@ class _Control:
             copies = [_fresh(value) if isinstance(value, Tensor) else value for value in flat]
             versions = _versions(copies)
             inputs = given(copies)
-            results = run(body.module, inputs)
+            results = run(body.module, inputs, aliases := Aliases())
         self.written |= {at for at, v in enumerate(_versions(copies)) if v != versions[at]}
-        for at, result in enumerate(results[len(results) - len(self.target.kinds) :]):
-            for position, value in enumerate(inputs):
-                if isinstance(result, Tensor) and isinstance(value, Tensor):
-                    if result is value or shares_storage(result, value):
-                        self.aliases.append((at, position + 1))
+        own = list(enumerate(results[len(results) - len(self.target.kinds) :]))
+        for found, others in (self.passed, list(enumerate(inputs))), (self.twins, own):
+            found += [(i, j) for (i, a), (j, b) in product(own, others) if aliases.overlap(a, b)]
+        self.twins = [(i, j) for i, j in self.twins if i != j]
+        changed = [copies[at] for at in self.written]
+        self.changed |= {at for at, value in enumerate(inputs) if aliases.overlap(value, changed)}
         return results
+
+    def follow_copies(self, aliases: Aliases, results: list[Any], live: list[Any]) -> None:
+        """`live` has the values that are used after this node."""
+        for at, operand in self.passed:
+            aliases.add(results[at], self.given[operand])
+        for at, other in self.twins:
+            aliases.add(results[at], results[other])
+        for result in results:
+            aliases.watch(result, [live, results], self.target.place)
 
     def ensure_apart(self, flat: Sequence[Any]) -> None:
         for at in self.written:
@@ -363,6 +371,22 @@ class _Loop(_Control):
                 results.append(_result(kind, last(part[0])) if part else None)
         return results
 
+    def follow_copies(self, aliases: Aliases, results: list[Any], live: list[Any]) -> None:
+        count = len(results)
+        # A value may move on from one carried place to another in each turn.
+        passed_on = {operand for _, operand in self.passed}
+        written = {at for at in self.changed if at < count or at in passed_on}
+        for _ in results:
+            written |= {operand for at, operand in self.passed if at in written}
+        for at in written:
+            others = [live, self.given[:at], self.given[at + 1 :]]
+            is_shared = at >= count or any(at in pair for pair in self.twins)
+            if is_shared or aliases.overlap(self.given[at], others):
+                raise lost_write(self.target.place)
+        self.twins += [(at, operand) for at, operand in self.passed if at != operand < count]
+        self.passed += [(at, at) for at in range(count)]
+        super().follow_copies(aliases, results, live)
+
     def _probe_turn(
         self, flat: Sequence[Any], inputs: Callable[[Any], list[Any]], tokens: list[object]
     ) -> list[list[Tensor]]:
@@ -370,9 +394,6 @@ class _Loop(_Control):
         kinds, [body] = self.target.kinds, self.target.bodies
         _, *seen = self.probe(body, flat, inputs)
         self.ensure_apart(flat)
-        initial = self.given[: len(kinds)]
-        self.aliases += [(None, at + 1) for at in self.written if at < len(kinds)]
-        self.aliases += [(at, at + 1) for at, v in enumerate(initial) if isinstance(v, Tensor)]
         for kind, value, token in zip(kinds, seen, tokens, strict=True):
             if type(kind) is ListKind and getattr(value, "earlier", None) is not token:
                 raise TypeError("a turn makes a list of changing length anew")

@@ -166,6 +166,42 @@ def writes_to_either_tensor(x):
     return y.add_(1)
 
 
+def writes_after_nested_branches(x):
+    y = x * 2
+    if x.sum() > 0:
+        y = x if x.max() > 1 else x * 3
+    return y.add_(1)
+
+
+def writes_after_two_branches(x):
+    y = x[:] if x.sum() > 0 else x * 2
+    y = y if x.max() > 1 else y * 3
+    return y.add_(1)
+
+
+def writes_to_one_of_two_names(x):
+    y, z = x * 2, x * 3
+    if x.sum() > 0:
+        y = z = x * 4
+    return y.add_(1), z
+
+
+def writes_to_what_a_list_holds(x):
+    y, kept = x * 2, []
+    while y.sum() < 0:
+        y += 1
+        kept.append(y)
+    return torch.stack(kept)
+
+
+def writes_to_the_input_in_a_later_turn(x):
+    y = x * 2
+    while y.sum() < 0:
+        y += 1
+        y = x
+    return y
+
+
 def casts_automatically(x):
     with torch.autocast("cpu"):
         return x @ x.T
@@ -178,6 +214,11 @@ def casts_automatically(x):
         (prints, "printed output"),
         (returns_an_object, "a returned type"),
         (writes_to_either_tensor, "a write in place"),
+        (writes_after_nested_branches, "a write in place"),
+        (writes_after_two_branches, "a write in place"),
+        (writes_to_one_of_two_names, "a write in place"),
+        (writes_to_what_a_list_holds, "a write in place"),
+        (writes_to_the_input_in_a_later_turn, "a write in place"),
         (casts_automatically, "autocast"),
         (lambda x: x.tolist(), "value"),
         (lambda x: [row + 1 for row in x], "exact value of a free size"),
