@@ -59,7 +59,8 @@ class Exit:
 
 
 Outcome = tuple[Any, ...]
-"""`(None, result)`, or `(exit, function, args, kwargs, state)` where `function` may be None."""
+"""`(None, result)`, or `(exit, function, args, kwargs, state)` where `args` is None if no
+operation is to run."""
 
 
 @dataclass(slots=True)

@@ -102,7 +102,7 @@ class Call:
             del outcome
             arrival = _CONTINUE
             self.is_native = self.is_native or exit.abandons
-            if function is not None:
+            if args is not None:
                 if exit.is_observed:
                     function, args, kwargs = _staged(exit, function, args, kwargs, state)
                 try:

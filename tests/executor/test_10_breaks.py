@@ -68,6 +68,10 @@ class TestCauses(Lesson):
         assert (x + 1).sum() > 0, f"the sum is {x.sum()}"
         return x * 2
 
+    @agrees(each(None, torch.sin), raises=TypeError)
+    def test_calling_none(x, activation):
+        return activation(x + 1)
+
     @agrees(raises=RuntimeError)
     def test_ambiguous_truth(x):
         return 1 if x + 1 else 0
