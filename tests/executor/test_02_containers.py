@@ -113,6 +113,10 @@ class TestSequences(Lesson):
             x = x + item
         return x
 
+    @agrees(each(range(1, 3), frozenset({1, 2}), None, torch.float32))
+    def test_tuple_is_compared_with_another_type(x, other):
+        return x + 1, (1, 2) == other, (1, x) != other, attempt(operator.lt, (1, x), other)
+
 
 class Name(str):
     pass

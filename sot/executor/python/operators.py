@@ -254,7 +254,8 @@ def _are_related(first: type, second: type) -> bool:
 
 def _compare_in_c(ex: Executor, function: Function, left: Var, right: Var) -> Result:
     trace = ex.trace
-    if issubclass(type(left.value), tuple) and type(left.value) is not torch.Size:
+    are_tuples = all(issubclass(type(side.value), tuple) for side in (left, right))
+    if are_tuples and type(left.value) is not torch.Size:
         left, right = (make_tuple(list(items_of(trace, side))) for side in (left, right))
         return compare(function, ex, left, right)
     if type(left.value) is types.MethodType and function in (operator.eq, operator.ne):
