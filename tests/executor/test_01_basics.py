@@ -1,11 +1,12 @@
 """Operators, tensor methods, numbers and text."""
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
 
-from .course import Lesson, agrees, along, each, vectors, whole
+from .course import Lesson, agrees, along, attempt, each, vectors, whole
 
 INTEGERS = [torch.tensor([1, -6, 12]) * step for step in (1, 2, 3)]
 
@@ -40,6 +41,10 @@ class TestTensorOperators(Lesson):
         y /= 4
         y **= 2
         return y, alias, y is alias
+
+    @agrees(each(None, "a", [1]))
+    def test_in_place_with_another_type(x, other):
+        return attempt(operator.iadd, x + 1, other), attempt(operator.imul, x + 1, other)
 
     @whole
     def test_in_place_on_a_number_makes_a_tensor(x):

@@ -104,6 +104,8 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
         )
         return _try_each(ex, attempts, _DECLINING, sign, left, right)
     if attempts and name != stem and attempts[0][0].value.__name__ == f"__{name}__":
+        if first in TENSORS:  # Its method declines, and CPython goes on to the other operand.
+            raise unsupported(f"this operator on a tensor and a {kind_of(right)}")
         return call_special(ex, *attempts[0])
     return _on_containers(ex, _function(stem), left, right) or pure(trace, function, [left, right])
 
