@@ -155,6 +155,10 @@ class TestNumbers(Lesson):
     def test_chained_comparison(x, n):
         return x + 1, 1 < n <= 3, not n == 2, (n > 2) + (n > 3), (n > 1) & (n < 4)
 
+    @whole(each("a"))
+    def test_error_names_the_in_place_operator(x, text):
+        return x + 1, attempt(operator.isub, 1, text), attempt(operator.ipow, text, 2)
+
     @whole(each(2**70, -(2**70)))
     def test_huge_integers(x, n):
         return x + n % 7, n * n, n.bit_length(), n >> 65

@@ -4,6 +4,7 @@ import operator
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
-from sot.trace.signals import Break
+from sot.trace.signals import Break, Raised
 from sot.trace.values import FALSE, IMMUTABLES, SCALARS, TENSORS, TRUE, Var, literal
 
 Function = Callable[..., Any]
@@ -86,7 +87,9 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     stem = name if name in _SIGNS else name[1:]
     first, second = trace.use(left), trace.use(right)
     if first in SCALARS and second in SCALARS:
-        return compute(trace, _function(stem), left, right)
+        with suppress(Raised):
+            return compute(trace, _function(stem), left, right)
+        raise trace.failure(function, left, right)  # It names the operator as it was written.
     if first in TENSORS and (second in TENSORS or second in _NUMBERS or from_numpy(trace, right)):
         function = operator.matmul if stem == "matmul" else function
         return _on_tensors(ex, function, f"__{name}__", left, right)
