@@ -7,6 +7,8 @@ from collections import OrderedDict, deque
 
 import torch
 
+from dy2st.testing import test_sot_only
+
 from .course import Lesson, agrees, along, vectors, whole
 
 Box = types.SimpleNamespace
@@ -117,6 +119,20 @@ class TestWriteThenRead(Lesson):
 
         for other in (second, first, second):  # noqa: B007
             self.assert_whole(program)
+
+    @test_sot_only
+    def test_context_variable_is_reset_to_an_earlier_value(self):
+        level = contextvars.ContextVar("level", default=1)
+
+        def program(x):
+            token = level.set(5)
+            print(end="")
+            before = alias.get()
+            level.reset(token)
+            return x + before, alias.get()
+
+        alias = level
+        self.assert_agrees(program)
 
     def test_class_attribute(self):
         def program(x, a, b):

@@ -311,9 +311,15 @@ def _context_get(ex: Executor, variable: Var, default: Var | None = None) -> Var
     if default is not None:
         return default
     try:
-        return trace.require(variable.value.get(), "{0}.get()", variable.symbol)
+        own = _default_of(variable.value)
     except LookupError:
         raise Break("error", "this context variable has no value") from None
+    return trace.require(own, "{1}({0})", variable.symbol, Constant(_default_of))
+
+
+def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
+    """Guards run before a reset that the journal holds, so they cannot ask the present context."""
+    return contextvars.Context().run(variable.get)
 
 
 def _context_value(trace: Trace, variable: Var) -> Var:
@@ -370,7 +376,8 @@ def _reset_earlier(trace: Trace, variable: Var, token: Var) -> Var:
     trace.guard("{0}.var is {1}", token.symbol, variable.symbol)
     trace.write(variable, "{0}.reset({1})", token.symbol)
     value = trace.load(_replaced(token.value), "{1}({0})", token.symbol, Constant(_replaced))
-    variable.slots = {"value": value}
+    assert variable.slots is not None
+    variable.slots |= {"value": value, "token": None}
     return NONE
 
 
