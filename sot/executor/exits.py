@@ -11,6 +11,7 @@ from sot.executor import exceptions, virtuals
 from sot.executor.escape import Realizer, divide, reach, vars_of
 from sot.executor.exceptions import Stub
 from sot.executor.frames import Frame, Mode
+from sot.executor.python.coincidences import guard_coincidences
 from sot.executor.shapes import Packer, Shape
 from sot.executor.table import NO_KEYWORDS, Executor
 from sot.report import Place
@@ -95,6 +96,7 @@ def finish(ex: Executor, end: Stop | Finished) -> Translation:
         exit = _describe_exit(ex, end, handed_over, packer)
         result, outcome = _both(exit, _operation(ex, end, handed_over), packer.state, end)
     guard_distinct(trace)
+    guard_coincidences(trace)
     recording = Recording(ex.arity, trace.checks, trace.graph, trace.effects, result)
     if isinstance(end, Finished):
         return Translation(recording, outcome, None, "", "", place, ex.is_reusable)

@@ -240,6 +240,34 @@ class TestIdentity(Lesson):
         return y, y, x + 1, items, pair, pair[:] is pair, Box(items=items), [], []
 
 
+class TestCoincidences(Lesson):
+    def test_id_that_was_taken_earlier(self):
+        boxes = [Plain(), Plain()]
+        table = {id(boxes[1]): 3}
+
+        def program(x):
+            return x * dict(table).get(id(box), 1), id(box) in set(table) | {0}
+
+        for box in (*boxes, boxes[0]):  # noqa: B007
+            self.assert_whole(program)
+
+    def test_local_classes_of_one_structure(self):
+        first, second = make_class(), make_class()
+        inputs = along(second, second, first, Plain, second, first)
+        self.assert_whole(lambda x, cls: x + isinstance(first(), cls), inputs)
+        self.assert_whole(lambda x, cls: x + isinstance(cls(), Plain), inputs)
+
+    def test_many_local_classes(self):
+        classes = [make_class() for _ in range(8)]
+        inputs = along(classes, classes, [*classes[:-1], classes[0]], classes)
+        self.assert_whole(lambda x, kinds: x + issubclass(kinds[0], tuple(kinds[1:])), inputs)
+
+    def test_local_class_with_the_structure_of_none(self):
+        marker = type("Marker", (), {"__slots__": ()})()
+        inputs = along(marker, marker, None, marker)
+        self.assert_whole(lambda x, value: x + callable(value) + (value is None), inputs)
+
+
 def overlapping():
     """Inputs `(x, a, b)` whose tensors are apart, overlap, or are views of the same elements."""
     inputs = []

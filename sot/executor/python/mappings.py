@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.python.coincidences import note_key
 from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.symbols import START, Constant, Tree
@@ -73,8 +74,13 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         raise unsupported("an iterator as a key")
     if kind in SCALARS:
         if key.slots:  # the result of id()
-            return key.value, _by_identity(trace, key, key.slots["identity"])
+            tree = _by_identity(trace, key, key.slots["identity"])
+            if tree is not FRESH:
+                note_key(trace, key)
+            return key.value, tree
         value = trace.pin(key)
+        if kind is int:
+            note_key(trace, key)
         if value != value:
             raise unsupported("nan as a key")
         return value, value
@@ -108,11 +114,20 @@ def _by_identity(trace: Trace, key: Var, subject: Any) -> Tree:
     return key.symbol
 
 
-def _contents(var: Var) -> Entries:
+def known_members(trace: Trace, members: Iterable[Any]) -> Entries:
+    """The contents of a set of immutable constants."""
+    entries = Entries(True)
+    entries.keys = {key: trace.constant(key) for key in members}
+    entries.found = dict(entries.keys)
+    for key in entries.keys.values():
+        if type(key.value) is int:
+            note_key(trace, key)
+    return entries
+
+
+def _contents(trace: Trace, var: Var) -> Entries:
     if var.contents is None:  # a constant frozenset
-        var.contents = Entries(True)
-        var.contents.keys = {key: literal(key) for key in var.value}
-        var.contents.found = dict(var.contents.keys)
+        var.contents = known_members(trace, var.value)
     return var.contents
 
 
@@ -152,7 +167,7 @@ def find_name(trace: Trace, var: Var, name: str) -> Var | None:
 
 def find(trace: Trace, var: Var, key: Var) -> Var | None:
     """The value of a key in a typed dict, anything for a member of a set, or None."""
-    entries = _contents(var)
+    entries = _contents(trace, var)
     if not var.fresh and _stays_free(trace, entries, key):
         entries.read_any = True
         return _read(trace, var, key.value, key.symbol)
@@ -177,7 +192,7 @@ def _listing(var: Var) -> list[Any]:
 
 def keys_of(trace: Trace, var: Var) -> list[Var]:
     """Every key in order. The segment then depends on which keys there were at its start."""
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     if base.__len__(var.value) > MOST_ITEMS:
         raise unsupported(f"going through a {kind_of(var)} this large")
     listing = _listing(var)
@@ -229,7 +244,7 @@ def value_of(trace: Trace, var: Var, key: Var) -> Var:
 
 
 def size_of(trace: Trace, var: Var) -> Var:
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     entries.read_any = True
     if entries.written is not None and not entries.complete:
         keys_of(trace, var)
@@ -243,7 +258,7 @@ def size_of(trace: Trace, var: Var) -> Var:
 
 
 def is_filled(trace: Trace, var: Var) -> bool:
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     if entries.complete or entries.written is not None:
         return bool(size_of(trace, var).value)
     filled = base.__len__(var.value) > 0

@@ -21,7 +21,6 @@ from sot.trace.values import (
     HEAP_TYPE,
     IMMUTABLES,
     SCALARS,
-    Entries,
     Items,
     Var,
     class_flags,
@@ -145,9 +144,7 @@ def _adopt(
     if kind is list:
         var.contents = Items([trace.constant(item) for item in value])
     else:
-        var.contents = Entries(True)
-        var.contents.keys = {key: trace.constant(key) for key in value}
-        var.contents.found = dict(var.contents.keys)
+        var.contents = mappings.known_members(trace, value)
     return var
 
 
