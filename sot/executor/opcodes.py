@@ -1,4 +1,7 @@
-"""What each instruction does to the top frame."""
+"""What each instruction does to the top frame.
+
+A step that stops the segment is run again, so it leaves the stack alone until it cannot stop.
+"""
 
 import builtins
 import operator
@@ -117,7 +120,8 @@ def _load_deref(ex: Executor, frame: Frame, slot: int) -> None:
 
 @opcode(Op.STORE_DEREF)
 def _store_deref(ex: Executor, frame: Frame, slot: int) -> None:
-    fields.write_cell(ex.trace, frame.slots[slot], frame.stack.pop())
+    fields.write_cell(ex.trace, frame.slots[slot], frame.stack[-1])
+    frame.stack.pop()
 
 
 @opcode(Op.DELETE_DEREF)
@@ -147,7 +151,8 @@ def _load_global(ex: Executor, frame: Frame, name: str) -> None:
 
 @opcode(Op.STORE_GLOBAL)
 def _store_global(ex: Executor, frame: Frame, name: str) -> None:
-    mappings.store(ex.trace, frame.globals, literal(name), frame.stack.pop())
+    mappings.store(ex.trace, frame.globals, literal(name), frame.stack[-1])
+    frame.stack.pop()
 
 
 @opcode(Op.DELETE_GLOBAL)
@@ -180,7 +185,7 @@ def _make_function(ex: Executor, frame: Frame, names: tuple[str, ...]) -> None:
     frame.stack[-len(names) - 1 :] = [function]
 
 
-# Calls. The operands stay on the stack until it is certain that the instruction is not run again.
+# Calls
 
 
 def _invoke(

@@ -273,6 +273,26 @@ class TestLifetimes(Lesson):
         print("after")
         return x
 
+    def test_global_generator_is_replaced(self):
+        def batches():
+            try:
+                yield 2
+            finally:
+                closed.append(None)
+
+        @to_static
+        def program(x):
+            global BATCHES
+            BATCHES = batches()
+            return x * next(BATCHES)
+
+        closed = []
+        with sot.strict_mode_guard(False):
+            assert [int(program(torch.tensor(n))) for n in range(6)] == [0, 2, 4, 6, 8, 10]
+        assert len(closed) == 5
+        assert not [record for record in sot.stats().records if record.kind == "fault"]
+        globals().pop("BATCHES").close()
+
     @agrees
     def test_weak_references(x):
         y = x + 1
