@@ -233,6 +233,18 @@ class TestIdentity(Lesson):
     def test_operation_that_returns_its_operand(x, a, b):
         return a.contiguous() is b, a.float(), a.add_(1) is b, a.view(2) is a, +a is a
 
+    @whole(pairs(lambda: torch.ones(2)))
+    def test_key_that_an_operation_returns_unchanged(x, a, b):
+        return x + 1, {a: 1}.get(b.float()), len({a, b.contiguous()})
+
+    @whole([(x, a, {b: 2}) for x, a, b in pairs(lambda: torch.ones(2))])
+    def test_outer_key_that_an_operation_returns_unchanged(x, a, scales):
+        return x * scales.get(a.to(x.dtype), 1)
+
+    @agrees([torch.ones(3, size).T for size in (2, 3, 4, 4, 1, 5)])
+    def test_key_that_is_a_copy_for_some_sizes(x):
+        return x + 1, x.contiguous() in {x}
+
     @whole
     def test_results_keep_their_sharing(x):
         y, items = x + 1, []

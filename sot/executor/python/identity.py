@@ -65,13 +65,13 @@ def same(trace: Trace, left: Var, right: Var) -> bool:
 def _same_tensor(trace: Trace, left: Var, right: Var) -> bool:
     if any(v.symbol.stage == GRAPH and v.contents.layout != FIXED for v in (left, right)):
         raise unsupported("`is` on a tensor whose sizes change")
-    left, right = _origin(left), _origin(right)
+    left, right = origin_of(left), origin_of(right)
     if GRAPH in (left.symbol.stage, right.symbol.stage):
         return left.value is right.value
     return same(trace, left, right)
 
 
-def _origin(tensor: Var) -> Var:
+def origin_of(tensor: Var) -> Var:
     """The tensor that an operation returned unchanged."""
     while tensor.symbol.stage == GRAPH and tensor.slots and (source := tensor.slots.get("same")):
         tensor = source
@@ -94,7 +94,7 @@ def _id(ex: Executor, subject: Var) -> Var:
     ex.trace.use(subject)
     if subject.virtual or subject.symbol.stage == GRAPH and type(subject.value) in SCALARS:
         raise unsupported("the id of this value")
-    subject = _origin(subject) if type(subject.value) in TENSORS else subject
+    subject = origin_of(subject) if type(subject.value) in TENSORS else subject
     stage = START if subject.symbol.stage <= START else JOURNAL
     token = Var(id(subject.value), Symbol(stage, "id({0})", (subject.symbol,)))
     token.symbolic, token.slots = True, {"identity": subject}

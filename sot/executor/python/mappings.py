@@ -9,14 +9,17 @@ from typing import Any
 import torch
 
 from sot.executor.python.coincidences import note_key
+from sot.executor.python.identity import origin_of
 from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
-from sot.trace.symbols import START, Constant, Tree
+from sot.trace.graph import FIXED
+from sot.trace.symbols import GRAPH, START, Constant, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import (
     HEAP_TYPE,
     IMMUTABLES,
     SCALARS,
+    TENSORS,
     Entries,
     Var,
     class_flags,
@@ -94,6 +97,10 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
     if issubclass(kind, tuple):
         trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
         return key.value, FRESH if any(tree is FRESH for tree in trees) else trees
+    if kind in TENSORS and key.symbol.stage == GRAPH:
+        if key.contents.layout != FIXED and key.contents.outer:
+            raise unsupported("a key that may or may not be a copy of a tensor")
+        key = origin_of(key)
     return key.value, _by_identity(trace, key, key)
 
 
