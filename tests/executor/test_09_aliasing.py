@@ -225,6 +225,12 @@ class TestIdentity(Lesson):
     def test_tuples_of_objects_as_keys(x, a, b):
         return x + 1, {(a, 1): 1}.get((b, 1)), a in (b,)
 
+    @test_sot_only
+    def test_bound_c_method_as_a_key(self):
+        log = []
+        listeners = {log.append: 2}
+        self.assert_agrees(lambda x: (x + 1) * listeners.get(log.append, 1))
+
     @whole(pairs(lambda: [1]))
     def test_deep_copy_keeps_the_sharing(x, a, b):
         return x + 1, copy.deepcopy([a, b])

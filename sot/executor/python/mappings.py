@@ -89,7 +89,8 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         return value, value
     if key.known and kind in IMMUTABLES and kind is not slice:
         return key.value, tree_of(key)
-    if not has_plain_equality(kind) or issubclass(kind, str | int) and not key.known:
+    by_value = issubclass(kind, str | int | types.BuiltinFunctionType)
+    if not has_plain_equality(kind) or by_value and not key.known:
         raise unsupported(f"a {kind_of(key)} as a key")
     if class_flags(kind) & HEAP_TYPE and ("equality", id(kind)) not in trace.memo:
         trace.memo["equality", id(kind)] = kind
