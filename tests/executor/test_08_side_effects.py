@@ -273,6 +273,29 @@ class TestLifetimes(Lesson):
         print("after")
         return x
 
+    def test_finalizer_runs_when_a_slot_or_cell_is_written(self):
+        class Lease:
+            __slots__ = ("inner",)
+            ended = 0
+
+            def __del__(self):
+                Lease.ended += 1
+
+        @to_static
+        def program(x):
+            nonlocal lease
+            outer.inner = None
+            x = x * Lease.ended
+            lease = None
+            return x + Lease.ended
+
+        outer, results = Lease(), []
+        with sot.strict_mode_guard(False):
+            for _ in range(6):
+                outer.inner, lease = Lease(), Lease()
+                results.append(int(program(torch.tensor(1))))
+        assert results == [3, 7, 11, 15, 19, 23]
+
     def test_global_generator_is_replaced(self):
         def batches():
             try:

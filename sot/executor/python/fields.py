@@ -18,6 +18,7 @@ from sot.trace.values import (
     Var,
     class_flags,
     class_mro,
+    has_finalizer,
     is_global,
     literal,
 )
@@ -75,6 +76,13 @@ def _is_empty(owner: object, descriptor: Any) -> bool:
     return False
 
 
+def ensure_droppable(owner: Var, descriptor: Var) -> None:
+    """A finalizer may change what the segment goes on to read, so it has to run for real."""
+    if not owner.fresh and not _is_empty(owner.value, descriptor.value):
+        if has_finalizer(descriptor.value.__get__(owner.value)):
+            raise unsupported("dropping an object that has a finalizer")
+
+
 def set_member(trace: Trace, owner: Var, descriptor: Var, key: Any, value: Var | None) -> None:
     assert owner.slots is not None
     trace.touch(owner, (descriptor, key))
@@ -113,6 +121,7 @@ def read_cell(trace: Trace, cell: Var) -> Var | None:
 
 def write_cell(trace: Trace, cell: Var, value: Var | None) -> None:
     trace.use(cell)
+    ensure_droppable(cell, CELL_CONTENTS)
     set_member(trace, cell, CELL_CONTENTS, "cell_contents", value)
 
 

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 
-from sot.executor.python.fields import instance_dict, member, namespace_of, set_member
+from sot.executor.python.fields import (
+    ensure_droppable,
+    instance_dict,
+    member,
+    namespace_of,
+    set_member,
+)
 from sot.executor.python.identity import same
 from sot.executor.python.sequences import item_at
 from sot.executor.pytorch import tensor_attributes
@@ -123,6 +129,7 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
     if key is not None:
         if value is None and member(trace, owner, descriptor, key) is None:
             raise unsupported("deleting an empty slot")
+        ensure_droppable(owner, descriptor)
         set_member(trace, owner, descriptor, key, value)
         return
     if type(owner.value) in TENSORS and value is not None:
