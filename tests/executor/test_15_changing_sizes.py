@@ -38,6 +38,16 @@ class TestSizes(Lesson):
         return y.view(1, y.size(0)) * len(y), y.shape, y.numel() + 1, f"{y.shape[0]} items"
 
     @whole(LENGTHS, traces=2)
+    def test_power_of_a_size(x):
+        y = x.add_(1) * 2
+        return y * y.size(0) ** -0.5 / y.numel() ** 2
+
+    @whole(LENGTHS)
+    def test_type_that_depends_on_a_size(x):
+        n = len(x + 1)
+        return x.long() * max(n, 6.5), 2 ** (n - 7), (n - 3) ** 0.5
+
+    @whole(LENGTHS, traces=2)
     def test_factories(x):
         n = len(x)
         mask = torch.ones(n, n, dtype=torch.bool).tril()

@@ -80,9 +80,18 @@ def _expect_type(
 ) -> None:
     if not isinstance(symbol, Node):
         trace.guard("type({0}) is {1}", symbol, Constant(kind))
-    elif function not in (min, max) or kind is not int or not all(map(_is_size, trees)):
+    elif not _has_one_type(function, trees):
         trace.graph.ensure_checkable(symbol)
-        trace.graph.check(Node(isinstance, (symbol, kind)), True)
+        # fx cannot write a class as an argument.
+        trace.graph.check(Node(str, (Node(type, (symbol,)),)), str(kind))
+
+
+def _has_one_type(function: Callable[..., Any], trees: Sequence[Tree]) -> bool:
+    if function in (min, max):
+        return all(map(_is_size, trees))
+    # A size is never negative, so its root is never complex.
+    is_size = isinstance(trees[0], Node) and trees[0].target in ("size", "numel")
+    return function in _POWERS and is_size and type(trees[1]) in (int, float)
 
 
 def _is_size(tree: Tree) -> bool:
