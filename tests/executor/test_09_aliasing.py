@@ -191,6 +191,14 @@ class TestIndirectAliases(Lesson):
         b["j"] = 2
         return x + 1, b.pop("k", None), list(a)
 
+    @whole(pairs(dict))
+    def test_key_that_the_call_makes(x, a, b):
+        key = Plain()
+        a[key] = 2
+        scale = b.get(key, 1)
+        del a[key]
+        return x * scale
+
     def test_global_and_argument(self):
         def program(x):
             table["limit"] = 2

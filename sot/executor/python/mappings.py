@@ -182,7 +182,10 @@ def find(trace: Trace, var: Var, key: Var) -> Var | None:
     plain, tree = key_of(trace, key)
     if plain in entries.found:
         return entries.found[plain]
-    if tree is FRESH or entries.complete and not base_of(var).__contains__(var.value, plain):
+    if tree is FRESH:
+        entries.read_any = True  # The segment may store this key through another name.
+        return None
+    if entries.complete and not base_of(var).__contains__(var.value, plain):
         return None
     result = entries.found[plain] = _read(trace, var, plain, tree)
     return result
