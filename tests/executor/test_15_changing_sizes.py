@@ -47,6 +47,10 @@ class TestSizes(Lesson):
         n = len(x + 1)
         return x.long() * max(n, 6.5), 2 ** (n - 7), (n - 3) ** 0.5
 
+    @agrees(LENGTHS)
+    def test_text_of_a_size_and_a_class(x):
+        return x * 2, str((len(x + 1), int))
+
     @whole(LENGTHS, traces=2)
     def test_factories(x):
         n = len(x)

@@ -54,6 +54,7 @@ class Reader:
                 self.free.append(var)
             return tree_of(var)
         if var.known and (kind in IMMUTABLES or kind is type or self._compares_plainly(kind)):
+            self.rigid |= kind not in IMMUTABLES  # fx cannot write a class as an argument.
             return var.symbol if kind is not torch.device else var.value
         if depth > _DEEPEST:
             raise NotPlain("unsupported", "this data is nested too deeply to follow")
