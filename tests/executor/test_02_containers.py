@@ -113,6 +113,11 @@ class TestSequences(Lesson):
             x = x + item
         return x
 
+    @agrees(each(1, "yes"))
+    def test_sort_checks_its_direction_before_its_keys(x, reverse):
+        asked = []
+        return x + 1, attempt(lambda: sorted([1], key=asked.append, reverse=reverse)), asked
+
     @agrees(each(range(1, 3), frozenset({1, 2}), None, torch.float32))
     def test_tuple_is_compared_with_another_type(x, other):
         return x + 1, (1, 2) == other, (1, x) != other, attempt(operator.lt, (1, x), other)

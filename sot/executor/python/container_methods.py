@@ -256,6 +256,8 @@ def _remove(ex: Executor, target: Var, item: Var) -> Result:
 
 @native(list.sort)
 def _sort(ex: Executor, target: Var, *, key: Var = NONE, reverse: Var = FALSE) -> Result:
+    if ex.trace.use(reverse) not in (bool, int):
+        raise unsupported("sorting with this value for reverse")
     if is_none(ex.trace, key):
         return _sort_by(ex, target, target, reverse)
     if not target.fresh or type(target.value) is not list:
