@@ -11,6 +11,9 @@ from collections import namedtuple
 
 import torch
 
+from dy2st import to_static
+from dy2st.testing import test_sot_only
+
 from .course import Lesson, agrees, attempt, each, sharing, whole
 
 
@@ -187,6 +190,17 @@ class TestAbstractClasses(Lesson):
     @agrees(each(Square(), 1))
     def test_protocol_and_generic(x, value):
         return Holder[int](x + 1).value, isinstance(value, HasArea), attempt(Shape)
+
+    @test_sot_only
+    def test_protocol_with_data_members(self):
+        @typing.runtime_checkable
+        class HasScale(typing.Protocol):
+            scale: int
+
+        # Eager must not go first, since `abc` would then have cached the answer.
+        program = to_static(lambda x, value: x + isinstance(value, HasScale))
+        values = [Square()] * 3 + [types.SimpleNamespace(scale=2)] * 3
+        assert [int(program(torch.tensor(0), value)) for value in values] == [0, 0, 0, 1, 1, 1]
 
     def test_registration_after_tracing(self):
         class Virtual(abc.ABC):  # noqa: B024

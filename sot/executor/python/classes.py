@@ -296,8 +296,12 @@ def _abstract_subclass_check(ex: Executor, cls: Var, other: Var) -> Var:
     """`abc` caches each answer, so asking it again as a guard runs no hook."""
     trace = ex.trace
     trace.use(cls), trace.use(other)
+    call = _abc._abc_subclasscheck
+    args: tuple[Any, ...] = cls.value, other.value
+    for stub in ex.call_stack()[:2]:  # A protocol's hook looks at who called `__subclasscheck__`.
+        call, args = stub, (call, args, {})
     try:
-        holds = _abc._abc_subclasscheck(cls.value, other.value)
+        holds = call(*args)
     except Exception as error:
         raise Break("error", "a subclass hook raises").after(True, error) from None
     key = ("abstract", id(cls.value), id(other.value))
