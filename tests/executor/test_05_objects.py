@@ -69,6 +69,7 @@ class Logged:
 
     def __set__(self, instance, value):
         vars(instance)[self.name] = value * 2
+        return self
 
 
 class Soft:
@@ -163,6 +164,10 @@ class TestAttributes(Lesson):
         before = Described().soft
         box.soft = 7
         return box.hard * box.soft, before, Described.hard
+
+    @whole(sharing(Described()))
+    def test_result_of_a_setter_is_dropped(x, box):
+        return setattr(box, "hard", x + 1)
 
     @whole(sharing(Forgiving()))
     def test_getattr_hook(x, box):

@@ -325,7 +325,7 @@ def _assign_through(ex: Executor, attribute: Var, owner: Var, value: Var | None)
     values = [] if value is None else [value]
     method = special(trace, attribute, "__delete__" if value is None else "__set__")
     if method is not None and type(method.value) is types.FunctionType:
-        return ex.call(method, [attribute, owner, *values], NO_KEYWORDS)
+        return ex.run(polyfills.call_for_effect, method, attribute, owner, *values)
     if type(attribute.value) in _C_FIELDS:
         ensure_applies(attribute, owner)
         native_fields.write(ex, owner, attribute, value)
