@@ -133,6 +133,22 @@ def test_length_hints():
     assert eager.asked > 0 == ours.asked
 
 
+def test_set_order():
+    def listed(members):
+        members.add(8)
+        return list(members)
+
+    def shrunk():
+        members = set(range(1, 20))
+        for number in range(3, 20):
+            members.remove(number)
+        return members
+
+    wrapped = to_static(listed)
+    assert listed({1, 2}) == wrapped({1, 2}) == [8, 1, 2]
+    assert (listed(shrunk()), wrapped(shrunk())) == ([1, 2, 8], [8, 1, 2])
+
+
 def test_colliding_keys():
     class Key(str):
         compared = 0
