@@ -25,6 +25,7 @@ from sot.trace.values import (
     SCALARS,
     TENSORS,
     VALUES,
+    Entries,
     Var,
     blank_contents,
     class_dictoffset,
@@ -304,6 +305,12 @@ class Trace:
 
     def forget(self) -> None:
         """Let go of every witness."""
+        # Vars form cycles, as a function's and its globals' do, which would outlive the call.
+        for var in self.objects.values():
+            if var.slots:
+                var.slots.clear()
+            if isinstance(var.contents, Entries):
+                var.contents.found.clear()
         self.graph.differentiable.clear()
         self.objects.clear()
         self.written.clear()

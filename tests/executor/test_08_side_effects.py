@@ -251,6 +251,10 @@ class TestOutput(Lesson):
         return (x + 1) * next(numbers)
 
 
+def scaled_by_global(x):
+    return x * globals()["WEIGHT"]
+
+
 @test_sot_only
 class TestLifetimes(Lesson):
     @agrees
@@ -323,6 +327,16 @@ class TestLifetimes(Lesson):
         alive = reference() is y
         del y
         return x * 2, alive, reference() is None
+
+    def test_trace_keeps_no_global_alive(self):
+        program = to_static(lambda x: scaled_by_global(x))
+        gc.disable()
+        self.addCleanup(gc.enable)
+        for x in vectors():
+            reference = weakref.ref(globals().setdefault("WEIGHT", x + 1))
+            assert torch.equal(program(x), x * (x + 1))
+            del globals()["WEIGHT"]
+            assert reference() is None
 
     def test_cache_keeps_no_argument_alive(self):
         class Holder:
