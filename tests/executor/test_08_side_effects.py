@@ -310,13 +310,15 @@ class TestLifetimes(Lesson):
         @to_static
         def program(x):
             global BATCHES
+            x = x + 1
             BATCHES = batches()
             return x * next(BATCHES)
 
         closed = []
+        next(globals().setdefault("BATCHES", batches()))
         with sot.strict_mode_guard(False):
-            assert [int(program(torch.tensor(n))) for n in range(6)] == [0, 2, 4, 6, 8, 10]
-        assert len(closed) == 5
+            assert [int(program(torch.tensor(n))) for n in range(6)] == [2, 4, 6, 8, 10, 12]
+        assert len(closed) == 6
         assert not [record for record in sot.stats().records if record.kind == "fault"]
         globals().pop("BATCHES").close()
 
