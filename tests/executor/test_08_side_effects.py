@@ -251,6 +251,10 @@ class TestOutput(Lesson):
         return (x + 1) * next(numbers)
 
 
+def scaled_by_global(x):
+    return x * globals()["WEIGHT"]
+
+
 @test_sot_only
 class TestLifetimes(Lesson):
     @agrees
@@ -273,6 +277,51 @@ class TestLifetimes(Lesson):
         print("after")
         return x
 
+    def test_finalizer_runs_when_a_slot_or_cell_is_written(self):
+        class Lease:
+            __slots__ = ("inner",)
+            ended = 0
+
+            def __del__(self):
+                Lease.ended += 1
+
+        @to_static
+        def program(x):
+            nonlocal lease
+            outer.inner = None
+            x = x * Lease.ended
+            lease = None
+            return x + Lease.ended
+
+        outer, results = Lease(), []
+        with sot.strict_mode_guard(False):
+            for _ in range(6):
+                outer.inner, lease = Lease(), Lease()
+                results.append(int(program(torch.tensor(1))))
+        assert results == [3, 7, 11, 15, 19, 23]
+
+    def test_global_generator_is_replaced(self):
+        def batches():
+            try:
+                yield 2
+            finally:
+                closed.append(None)
+
+        @to_static
+        def program(x):
+            global BATCHES
+            x = x + 1
+            BATCHES = batches()
+            return x * next(BATCHES)
+
+        closed = []
+        next(globals().setdefault("BATCHES", batches()))
+        with sot.strict_mode_guard(False):
+            assert [int(program(torch.tensor(n))) for n in range(6)] == [2, 4, 6, 8, 10, 12]
+        assert len(closed) == 6
+        assert not [record for record in sot.stats().records if record.kind == "fault"]
+        globals().pop("BATCHES").close()
+
     @agrees
     def test_weak_references(x):
         y = x + 1
@@ -280,6 +329,16 @@ class TestLifetimes(Lesson):
         alive = reference() is y
         del y
         return x * 2, alive, reference() is None
+
+    def test_trace_keeps_no_global_alive(self):
+        program = to_static(lambda x: scaled_by_global(x))
+        gc.disable()
+        self.addCleanup(gc.enable)
+        for x in vectors():
+            reference = weakref.ref(globals().setdefault("WEIGHT", x + 1))
+            assert torch.equal(program(x), x * (x + 1))
+            del globals()["WEIGHT"]
+            assert reference() is None
 
     def test_cache_keeps_no_argument_alive(self):
         class Holder:

@@ -7,6 +7,8 @@ from collections import OrderedDict, deque
 
 import torch
 
+from dy2st.testing import test_sot_only
+
 from .course import Lesson, agrees, along, vectors, whole
 
 Box = types.SimpleNamespace
@@ -118,6 +120,20 @@ class TestWriteThenRead(Lesson):
         for other in (second, first, second):  # noqa: B007
             self.assert_whole(program)
 
+    @test_sot_only
+    def test_context_variable_is_reset_to_an_earlier_value(self):
+        level = contextvars.ContextVar("level", default=1)
+
+        def program(x):
+            token = level.set(5)
+            print(end="")
+            before = alias.get()
+            level.reset(token)
+            return x + before, alias.get()
+
+        alias = level
+        self.assert_agrees(program)
+
     def test_class_attribute(self):
         def program(x, a, b):
             a.value = 5
@@ -175,6 +191,14 @@ class TestIndirectAliases(Lesson):
         b["j"] = 2
         return x + 1, b.pop("k", None), list(a)
 
+    @whole(pairs(dict))
+    def test_key_that_the_call_makes(x, a, b):
+        key = Plain()
+        a[key] = 2
+        scale = b.get(key, 1)
+        del a[key]
+        return x * scale
+
     def test_global_and_argument(self):
         def program(x):
             table["limit"] = 2
@@ -209,6 +233,12 @@ class TestIdentity(Lesson):
     def test_tuples_of_objects_as_keys(x, a, b):
         return x + 1, {(a, 1): 1}.get((b, 1)), a in (b,)
 
+    @test_sot_only
+    def test_bound_c_method_as_a_key(self):
+        log = []
+        listeners = {log.append: 2}
+        self.assert_agrees(lambda x: (x + 1) * listeners.get(log.append, 1))
+
     @whole(pairs(lambda: [1]))
     def test_deep_copy_keeps_the_sharing(x, a, b):
         return x + 1, copy.deepcopy([a, b])
@@ -217,11 +247,51 @@ class TestIdentity(Lesson):
     def test_operation_that_returns_its_operand(x, a, b):
         return a.contiguous() is b, a.float(), a.add_(1) is b, a.view(2) is a, +a is a
 
+    @whole(pairs(lambda: torch.ones(2)))
+    def test_key_that_an_operation_returns_unchanged(x, a, b):
+        return x + 1, {a: 1}.get(b.float()), len({a, b.contiguous()})
+
+    @whole([(x, a, {b: 2}) for x, a, b in pairs(lambda: torch.ones(2))])
+    def test_outer_key_that_an_operation_returns_unchanged(x, a, scales):
+        return x * scales.get(a.to(x.dtype), 1)
+
+    @agrees([torch.ones(3, size).T for size in (2, 3, 4, 4, 1, 5)])
+    def test_key_that_is_a_copy_for_some_sizes(x):
+        return x + 1, x.contiguous() in {x}
+
     @whole
     def test_results_keep_their_sharing(x):
         y, items = x + 1, []
         pair = y, items
         return y, y, x + 1, items, pair, pair[:] is pair, Box(items=items), [], []
+
+
+class TestCoincidences(Lesson):
+    def test_id_that_was_taken_earlier(self):
+        boxes = [Plain(), Plain()]
+        table = {id(boxes[1]): 3}
+
+        def program(x):
+            return x * dict(table).get(id(box), 1), id(box) in set(table) | {0}
+
+        for box in (*boxes, boxes[0]):  # noqa: B007
+            self.assert_whole(program)
+
+    def test_local_classes_of_one_structure(self):
+        first, second = make_class(), make_class()
+        inputs = along(second, second, first, Plain, second, first)
+        self.assert_whole(lambda x, cls: x + isinstance(first(), cls), inputs)
+        self.assert_whole(lambda x, cls: x + isinstance(cls(), Plain), inputs)
+
+    def test_many_local_classes(self):
+        classes = [make_class() for _ in range(8)]
+        inputs = along(classes, classes, [*classes[:-1], classes[0]], classes)
+        self.assert_whole(lambda x, kinds: x + issubclass(kinds[0], tuple(kinds[1:])), inputs)
+
+    def test_local_class_with_the_structure_of_none(self):
+        marker = type("Marker", (), {"__slots__": ()})()
+        inputs = along(marker, marker, None, marker)
+        self.assert_whole(lambda x, value: x + callable(value) + (value is None), inputs)
 
 
 def overlapping():

@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 
+from sot.executor.python.coincidences import note_key
+from sot.executor.python.identity import origin_of
 from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
-from sot.trace.symbols import START, Constant, Tree
+from sot.trace.graph import FIXED
+from sot.trace.symbols import GRAPH, START, Constant, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import (
     HEAP_TYPE,
     IMMUTABLES,
     SCALARS,
+    TENSORS,
     Entries,
     Var,
     class_flags,
@@ -73,14 +77,20 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         raise unsupported("an iterator as a key")
     if kind in SCALARS:
         if key.slots:  # the result of id()
-            return key.value, _by_identity(trace, key, key.slots["identity"])
+            tree = _by_identity(trace, key, key.slots["identity"])
+            if tree is not FRESH:
+                note_key(trace, key)
+            return key.value, tree
         value = trace.pin(key)
+        if kind is int:
+            note_key(trace, key)
         if value != value:
             raise unsupported("nan as a key")
         return value, value
     if key.known and kind in IMMUTABLES and kind is not slice:
         return key.value, tree_of(key)
-    if not has_plain_equality(kind) or issubclass(kind, str | int) and not key.known:
+    by_value = issubclass(kind, str | int | types.BuiltinFunctionType)
+    if not has_plain_equality(kind) or by_value and not key.known:
         raise unsupported(f"a {kind_of(key)} as a key")
     if class_flags(kind) & HEAP_TYPE and ("equality", id(kind)) not in trace.memo:
         trace.memo["equality", id(kind)] = kind
@@ -88,6 +98,10 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
     if issubclass(kind, tuple):
         trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
         return key.value, FRESH if any(tree is FRESH for tree in trees) else trees
+    if kind in TENSORS and key.symbol.stage == GRAPH:
+        if key.contents.layout != FIXED and key.contents.outer:
+            raise unsupported("a key that may or may not be a copy of a tensor")
+        key = origin_of(key)
     return key.value, _by_identity(trace, key, key)
 
 
@@ -108,11 +122,20 @@ def _by_identity(trace: Trace, key: Var, subject: Any) -> Tree:
     return key.symbol
 
 
-def _contents(var: Var) -> Entries:
+def known_members(trace: Trace, members: Iterable[Any]) -> Entries:
+    """The contents of a set of immutable constants."""
+    entries = Entries(True)
+    entries.keys = {key: trace.constant(key) for key in members}
+    entries.found = dict(entries.keys)
+    for key in entries.keys.values():
+        if type(key.value) is int:
+            note_key(trace, key)
+    return entries
+
+
+def _contents(trace: Trace, var: Var) -> Entries:
     if var.contents is None:  # a constant frozenset
-        var.contents = Entries(True)
-        var.contents.keys = {key: literal(key) for key in var.value}
-        var.contents.found = dict(var.contents.keys)
+        var.contents = known_members(trace, var.value)
     return var.contents
 
 
@@ -152,14 +175,17 @@ def find_name(trace: Trace, var: Var, name: str) -> Var | None:
 
 def find(trace: Trace, var: Var, key: Var) -> Var | None:
     """The value of a key in a typed dict, anything for a member of a set, or None."""
-    entries = _contents(var)
+    entries = _contents(trace, var)
     if not var.fresh and _stays_free(trace, entries, key):
         entries.read_any = True
         return _read(trace, var, key.value, key.symbol)
     plain, tree = key_of(trace, key)
     if plain in entries.found:
         return entries.found[plain]
-    if tree is FRESH or entries.complete and not base_of(var).__contains__(var.value, plain):
+    if tree is FRESH:
+        entries.read_any = True  # The segment may store this key through another name.
+        return None
+    if entries.complete and not base_of(var).__contains__(var.value, plain):
         return None
     result = entries.found[plain] = _read(trace, var, plain, tree)
     return result
@@ -177,7 +203,7 @@ def _listing(var: Var) -> list[Any]:
 
 def keys_of(trace: Trace, var: Var) -> list[Var]:
     """Every key in order. The segment then depends on which keys there were at its start."""
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     if base.__len__(var.value) > MOST_ITEMS:
         raise unsupported(f"going through a {kind_of(var)} this large")
     listing = _listing(var)
@@ -229,7 +255,7 @@ def value_of(trace: Trace, var: Var, key: Var) -> Var:
 
 
 def size_of(trace: Trace, var: Var) -> Var:
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     entries.read_any = True
     if entries.written is not None and not entries.complete:
         keys_of(trace, var)
@@ -243,7 +269,7 @@ def size_of(trace: Trace, var: Var) -> Var:
 
 
 def is_filled(trace: Trace, var: Var) -> bool:
-    entries, base = _contents(var), base_of(var)
+    entries, base = _contents(trace, var), base_of(var)
     if entries.complete or entries.written is not None:
         return bool(size_of(trace, var).value)
     filled = base.__len__(var.value) > 0

@@ -4,6 +4,7 @@ import operator
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
-from sot.trace.signals import Break
+from sot.trace.signals import Break, Raised
 from sot.trace.values import FALSE, IMMUTABLES, SCALARS, TENSORS, TRUE, Var, literal
 
 Function = Callable[..., Any]
@@ -86,7 +87,9 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     stem = name if name in _SIGNS else name[1:]
     first, second = trace.use(left), trace.use(right)
     if first in SCALARS and second in SCALARS:
-        return compute(trace, _function(stem), left, right)
+        with suppress(Raised):
+            return compute(trace, _function(stem), left, right)
+        raise trace.failure(function, left, right)  # It names the operator as it was written.
     if first in TENSORS and (second in TENSORS or second in _NUMBERS or from_numpy(trace, right)):
         function = operator.matmul if stem == "matmul" else function
         return _on_tensors(ex, function, f"__{name}__", left, right)
@@ -104,6 +107,8 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
         )
         return _try_each(ex, attempts, _DECLINING, sign, left, right)
     if attempts and name != stem and attempts[0][0].value.__name__ == f"__{name}__":
+        if first in TENSORS:  # Its method declines, and CPython goes on to the other operand.
+            raise unsupported(f"this operator on a tensor and a {kind_of(right)}")
         return call_special(ex, *attempts[0])
     return _on_containers(ex, _function(stem), left, right) or pure(trace, function, [left, right])
 
@@ -254,7 +259,8 @@ def _are_related(first: type, second: type) -> bool:
 
 def _compare_in_c(ex: Executor, function: Function, left: Var, right: Var) -> Result:
     trace = ex.trace
-    if issubclass(type(left.value), tuple) and type(left.value) is not torch.Size:
+    are_tuples = all(issubclass(type(side.value), tuple) for side in (left, right))
+    if are_tuples and type(left.value) is not torch.Size:
         left, right = (make_tuple(list(items_of(trace, side))) for side in (left, right))
         return compare(function, ex, left, right)
     if type(left.value) is types.MethodType and function in (operator.eq, operator.ne):

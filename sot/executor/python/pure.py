@@ -21,7 +21,6 @@ from sot.trace.values import (
     HEAP_TYPE,
     IMMUTABLES,
     SCALARS,
-    Entries,
     Items,
     Var,
     class_flags,
@@ -55,6 +54,7 @@ class Reader:
                 self.free.append(var)
             return tree_of(var)
         if var.known and (kind in IMMUTABLES or kind is type or self._compares_plainly(kind)):
+            self.rigid |= kind not in IMMUTABLES  # fx cannot write a class as an argument.
             return var.symbol if kind is not torch.device else var.value
         if depth > _DEEPEST:
             raise NotPlain("unsupported", "this data is nested too deeply to follow")
@@ -145,9 +145,7 @@ def _adopt(
     if kind is list:
         var.contents = Items([trace.constant(item) for item in value])
     else:
-        var.contents = Entries(True)
-        var.contents.keys = {key: trace.constant(key) for key in value}
-        var.contents.found = dict(var.contents.keys)
+        var.contents = mappings.known_members(trace, value)
     return var
 
 
