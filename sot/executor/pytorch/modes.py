@@ -7,7 +7,7 @@ import torch
 
 from sot import private_torch
 from sot.executor.table import Executor, native, native_family, unsupported
-from sot.trace.signals import Abandon
+from sot.trace.signals import Abandon, Split
 from sot.trace.symbols import START, Constant, Node, Symbol, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
@@ -108,6 +108,18 @@ def _nest(step: Callable[[], int], ex: Executor) -> Var:
     trace.graph.nodes.append(Node(step, ()))
     depth = trace.memo[_autocast_depth,] = literal(step())
     return depth
+
+
+def keep_after_failure(ex: Executor) -> None:
+    """A graph that fails gets its first modes back. If it cannot restart, they must still hold."""
+    trace = ex.trace
+    can_split = type(trace) is Trace  # AST mode's trace cannot end early.
+    if not can_split or any(frame.current.handler is not None for frame in ex.frames):
+        return
+    first = {(setter, *args[:-1]): args[-1] for setter, args in reversed(trace.graph.modes)}
+    for (setter, *device), before in first.items():
+        if _SWITCHES.get(setter, _autocast_depth)(*device) != before:
+            raise Split("failure-after-write", "an operation can fail after a switch of modes")
 
 
 @native(torch.clear_autocast_cache)
