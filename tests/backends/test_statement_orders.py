@@ -48,3 +48,22 @@ def test_a_failure_after_a_write_keeps_an_earlier_switch():
                 program(torch.zeros(3), torch.tensor([index]))
             assert not torch.is_grad_enabled()
     assert sot.stats().replays
+
+
+def test_a_write_through_an_alias_spoils_a_saved_input():
+    weight = torch.ones(3, requires_grad=True)
+
+    @to_static(backend="hostgraph")
+    def program(x, buffer):
+        y = (x * weight).sum()
+        buffer.add_(1)
+        return y
+
+    for _ in range(6):
+        weight.grad, buffer = None, torch.ones(3)
+        program(torch.ones(3), buffer).backward()
+        assert weight.grad.tolist() == [1, 1, 1]
+        y = program(buffer.view(3), buffer)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            y.backward()
+    assert sot.stats().replays

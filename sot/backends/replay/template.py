@@ -7,6 +7,7 @@ with that key: given a call's saved tensors, torch's own nodes compute any gradi
 import threading
 import weakref
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -170,7 +171,13 @@ class Template:
             leaf.data = leaf.new_empty_strided(leaf.shape, (0,) * leaf.ndim)
 
     def _place_saved(self, plan: Plan, inputs: list[Tensor], outputs: dict[int, Tensor]) -> None:
-        if any(private_torch.version(_unpack(saved)) != saved.version for saved in self.saved):
+        # Each stand-in has its own version counter, which misses a write through an alias.
+        names = Counter({id(t): plan.input_view(at).buffer for at, t in enumerate(inputs)}.values())
+        aliased = {buffer for buffer in plan.written() if names[buffer] > 1}
+        if any(
+            saved.view.buffer in aliased or private_torch.version(_unpack(saved)) != saved.version
+            for saved in self.saved
+        ):
             raise Refused("gradient", "the graph changes a tensor that its backward pass needs")
         visible: dict[int, list[tuple[Output, Tensor]]] = {}
         for position, tensor in enumerate(inputs):
