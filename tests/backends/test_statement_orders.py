@@ -4,10 +4,13 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import sot
 from dy2st import to_static
 from sot.ir.modes import ambient
+
+TABLE = torch.arange(3.0)
 
 
 @pytest.fixture(autouse=True)
@@ -66,4 +69,31 @@ def test_a_write_through_an_alias_spoils_a_saved_input():
         y = program(buffer.view(3), buffer)
         with pytest.raises(RuntimeError, match="inplace operation"):
             y.backward()
+    assert sot.stats().replays
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x, g: torch.randperm(len(x) + 1),
+        lambda x, g: torch.rand(x.shape, generator=g),
+        lambda x, g: F.dropout(x),
+        lambda x, g: torch.poisson(x.sum()),
+    ],
+)
+def test_a_restart_rewinds_a_generator_that_the_trace_did_not_advance(draw):
+    def program(x, at, g):
+        return draw(x, g), TABLE[at] * 2
+
+    def observe(function):
+        g = torch.Generator().manual_seed(torch.manual_seed(0).initial_seed())
+        for size, index in [(0, 0), (0, 0), (0, 0), (0, 0), (0, 0), (4, 0), (4, 9)]:
+            with contextlib.suppress(IndexError):
+                function(torch.ones(size), torch.tensor([index]), g)
+        return torch.rand(()).item(), torch.rand((), generator=g).item()
+
+    wrapped = to_static(program, backend="hostgraph")
+    wrapped(torch.ones(2), torch.tensor([0]), torch.Generator())
+    assert observe(wrapped) == observe(program)
+    assert "restart" in {record.code for record in sot.stats().records}
     assert sot.stats().replays

@@ -162,13 +162,19 @@ def generator_states(extra: Sequence[Var]) -> list[tuple[Any, Any]]:
     return save_generators(_generators(extra))
 
 
-def note_draws(trace: Trace, before: list[tuple[Any, Any]], extra: Sequence[Var]) -> None:
-    """Remember each generator that an operation drew from, so that a restart can rewind it."""
-    for position, (generator, state) in enumerate(generator_states(extra)):
-        if position >= len(before) or not torch.equal(state, before[position][1]):
-            if ("draws", id(generator)) not in trace.memo:
-                trace.memo["draws", id(generator)] = generator
-                own = position < len(extra)
-                trace.graph.generators.append(
-                    extra[position].symbol if own else Constant(generator)
-                )
+def note_draws(
+    trace: Trace, before: list[tuple[Any, Any]], extra: Sequence[Var], may_draw_later: bool
+) -> None:
+    """Remember each generator that an operation draws from, so that a restart can rewind it."""
+    generators = _generators(extra)
+    drawn = [
+        position
+        for position, (_, state) in enumerate(save_generators(generators))
+        if position >= len(before) or not torch.equal(state, before[position][1])
+    ]
+    for position in drawn or range(len(extra or generators) if may_draw_later else 0):
+        generator = generators[position]
+        if ("draws", id(generator)) not in trace.memo:
+            trace.memo["draws", id(generator)] = generator
+            own = position < len(extra)
+            trace.graph.generators.append(extra[position].symbol if own else Constant(generator))

@@ -80,6 +80,8 @@ RANDOM = re.compile(
     "rand|dropout|bernoulli|normal$|uniform|multinomial|poisson|exponential|geometric|cauchy|gamma"
     "|dirichlet|binomial|rrelu|gumbel|fractional|attention|lstm|gru|rnn|lowrank|lobpcg"
 )
+# Of those, these draw if their settings say so. For the rest, sizes and values decide.
+RANDOM_IF_ASKED = re.compile("dropout|attention|lstm|gru|rnn")
 
 # In place, these change a tensor's sizes or its place in autograd.
 RESHAPES_IN_PLACE = _names("""

@@ -223,7 +223,9 @@ def _run(
         stop = Break("tensor-error", f"{op.name} raised {type(error).__name__} while tracing")
         raise stop.after(True, error.with_traceback(None)) from None
     if before is not None:
-        modes.note_draws(ex.trace, before, on.generators)
+        is_sampler = not (op.custom or table.RANDOM_IF_ASKED.search(op.stem))
+        may_draw_later = is_sampler or not all(t.numel() for t in values_of(on.tensors))
+        modes.note_draws(ex.trace, before, on.generators, may_draw_later)
     return result
 
 
