@@ -97,3 +97,10 @@ def test_a_restart_rewinds_a_generator_that_the_trace_did_not_advance(draw):
     assert observe(wrapped) == observe(program)
     assert "restart" in {record.code for record in sot.stats().records}
     assert sot.stats().replays
+
+
+def test_a_changing_number_decides_the_rank_of_combinations():
+    program = to_static(lambda x, r: torch.combinations(x, r).shape)
+    shapes = [program(TABLE, r) for r in (1, 2, 3, 2, 0)]
+    assert shapes == [(3, 1), (3, 2), (1, 3), (3, 2), (0,)]
+    assert sot.stats().hits

@@ -90,7 +90,7 @@ RESHAPES_IN_PLACE = _names("""
 
 # With changing sizes, the rank of these results can change.
 RANK_BY_SIZES = _names("squeeze cov corrcoef")
-RANK_BY_ARGUMENTS = _names("flatten tensordot")
+RANK_BY_ARGUMENTS = _names("flatten tensordot combinations")
 
 # Depending on sizes and strides, these return a view or a copy.
 MAY_ALIAS = _names("reshape reshape_as flatten ravel contiguous to")
