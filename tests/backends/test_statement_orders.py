@@ -104,3 +104,20 @@ def test_a_changing_number_decides_the_rank_of_combinations():
     shapes = [program(TABLE, r) for r in (1, 2, 3, 2, 0)]
     assert shapes == [(3, 1), (3, 2), (1, 3), (3, 2), (0,)]
     assert sot.stats().hits
+
+
+@pytest.mark.parametrize("dtype, large", [(torch.float16, -1e9), (torch.int8, 300.0)])
+def test_a_number_that_overflows_after_a_write_reaches_its_handler(dtype, large):
+    @to_static(backend="hostgraph")
+    def program(x, number):
+        x += 1
+        try:
+            return x.masked_fill(x > 0, number).tolist()
+        except RuntimeError:
+            return None
+
+    x = torch.zeros(1, dtype=dtype)
+    results = [program(x, number) for number in (1.0, 2.0, 3.0, 4.0, 5.0, large)]
+    assert results == [[1], [2], [3], [4], [5], None]
+    assert x.item() == 6
+    assert sot.stats().replays

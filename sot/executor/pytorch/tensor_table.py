@@ -76,6 +76,10 @@ VALUE_CHECKED = re.compile(
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
 )
 
+# These refuse a number that their tensor's dtype cannot hold.
+CONVERTS_NUMBERS = _names("fill masked_fill where clamp clip clamp_min clamp_max")
+NARROW_DTYPES = frozenset({torch.float16, torch.uint8, torch.int8, torch.int16, torch.int32})
+
 RANDOM = re.compile(
     "rand|dropout|bernoulli|normal$|uniform|multinomial|poisson|exponential|geometric|cauchy|gamma"
     "|dirichlet|binomial|rrelu|gumbel|fractional|attention|lstm|gru|rnn|lowrank|lobpcg"
