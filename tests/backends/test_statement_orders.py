@@ -106,6 +106,12 @@ def test_a_changing_number_decides_the_rank_of_combinations():
     assert sot.stats().hits
 
 
+def test_a_changing_size_decides_the_rank_of_a_squeezed_copy():
+    program = to_static(lambda x: torch.squeeze_copy(x).ndim)
+    assert [program(torch.ones(size, 2)) for size in (2, 3, 4, 1)] == [2, 2, 2, 1]
+    assert sot.stats().hits
+
+
 @pytest.mark.parametrize("dtype, large", [(torch.float16, -1e9), (torch.int8, 300.0)])
 def test_a_number_that_overflows_after_a_write_reaches_its_handler(dtype, large):
     @to_static(backend="hostgraph")

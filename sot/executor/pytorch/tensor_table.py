@@ -93,8 +93,8 @@ RESHAPES_IN_PLACE = _names("""
     requires_grad""")
 
 # With changing sizes, the rank of these results can change.
-RANK_BY_SIZES = _names("squeeze cov corrcoef")
-RANK_BY_ARGUMENTS = _names("flatten tensordot combinations")
+RANK_BY_SIZES = _names("squeeze squeeze_copy cov corrcoef")
+RANK_BY_ARGUMENTS = _names("flatten tensordot combinations _chunk_cat")
 
 # Depending on sizes and strides, these return a view or a copy.
 MAY_ALIAS = _names("reshape reshape_as flatten ravel contiguous to")
