@@ -127,3 +127,18 @@ def test_a_number_that_overflows_after_a_write_reaches_its_handler(dtype, large)
     assert results == [[1], [2], [3], [4], [5], None]
     assert x.item() == 6
     assert sot.stats().replays
+
+
+def test_a_number_that_is_refused_after_a_write_reaches_its_handler():
+    @to_static
+    def program(x, groups):
+        x += 1
+        try:
+            return F.group_norm(x, groups).shape
+        except RuntimeError:
+            return None
+
+    x = torch.zeros(2, 6, 2)
+    assert [program(x, groups) for groups in (1, 2, 3, 6, 4)] == [*[x.shape] * 4, None]
+    assert x.unique().tolist() == [5]
+    assert sot.stats().hits

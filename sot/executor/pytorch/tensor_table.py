@@ -76,6 +76,8 @@ VALUE_CHECKED = re.compile(
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
 )
 
+# These refuse a number that is out of their own range.
+CHECKS_NUMBERS = _names("isclose group_norm batch_norm instance_norm")
 # These refuse a number that their tensor's dtype cannot hold.
 CONVERTS_NUMBERS = _names("fill masked_fill where clamp clip clamp_min clamp_max")
 NARROW_DTYPES = frozenset({torch.float16, torch.uint8, torch.int8, torch.int16, torch.int32})

@@ -390,7 +390,10 @@ def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
         return True
     if on.free_floats and not _is_elementwise(op.stem):
         return True
-    if (on.free_ints or on.free_floats) and op.stem in table.CONVERTS_NUMBERS:
+    has_free_number = on.free_ints or on.free_floats
+    if has_free_number and op.stem in table.CHECKS_NUMBERS:
+        return True
+    if has_free_number and op.stem in table.CONVERTS_NUMBERS:
         return any(var.value.dtype in table.NARROW_DTYPES for var in on.tensors)
     if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
         return False
