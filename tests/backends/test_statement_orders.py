@@ -142,3 +142,24 @@ def test_a_number_that_is_refused_after_a_write_reaches_its_handler():
     assert [program(x, groups) for groups in (1, 2, 3, 6, 4)] == [*[x.shape] * 4, None]
     assert x.unique().tolist() == [5]
     assert sot.stats().hits
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "make_leaf",
+    [
+        lambda y: y.requires_grad_(),
+        lambda y: y.requires_grad_()[1:],
+        lambda y: torch.zeros_like(y, requires_grad=True),
+    ],
+)
+def test_a_leaf_that_is_made_without_grad_mode_requires_grad(mode, make_leaf):
+    def program(x):
+        return make_leaf(x * 2 + 1)
+
+    wrapped = to_static(program, backend="hostgraph")
+    with mode():
+        for _ in range(6):
+            got, want = wrapped(TABLE), program(TABLE)
+            assert (got.requires_grad, got.tolist()) == (want.requires_grad, want.tolist())
+    assert sot.stats().replays

@@ -188,7 +188,7 @@ class Recorder:
                 self.template.append(map_leaves(describe, value))
             except Refused as refused:
                 self.refusals[output] = refused.refusal
-        if self._grad_seen and not self.refusals:
+        if not self.refusals:
             self._judge_histories(described)
 
     def _judge_histories(self, described: list[tuple[Node, torch.Tensor]]) -> None:
@@ -196,7 +196,9 @@ class Recorder:
         sharers = Counter(output.view.buffer for output in self.plan.outputs)
         for index, (node, tensor) in enumerate(described):
             output = self.plan.outputs[index]
-            if not tensor.requires_grad or (output.input is not None and not output.is_view):
+            # Without grad mode, a view of an input gets its flag from that input.
+            is_inherited = output.input is not None and not (output.is_view and self._grad_seen)
+            if not tensor.requires_grad or is_inherited:
                 continue
             if maker_of(tensor) is None:
                 maker = self.history.leaf_makers.get(id(tensor), node)
