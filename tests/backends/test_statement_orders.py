@@ -163,3 +163,13 @@ def test_a_leaf_that_is_made_without_grad_mode_requires_grad(mode, make_leaf):
             got, want = wrapped(TABLE), program(TABLE)
             assert (got.requires_grad, got.tolist()) == (want.requires_grad, want.tolist())
     assert sot.stats().replays
+
+
+def test_a_view_that_autograd_cannot_rebase_is_read_without_grad_mode():
+    program = to_static(torch.no_grad()(lambda x: x * 2 + 1), backend="hostgraph")
+    for _ in range(5):
+        whole = torch.ones(4, requires_grad=True) * 1
+        half, _ = whole.chunk(2)
+        whole += 1
+        assert program(half).tolist() == [5, 5]
+    assert sot.stats().replays

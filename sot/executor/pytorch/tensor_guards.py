@@ -41,7 +41,7 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     else:
         trace.guard("{0}.device == {1}", symbol, tensor.device)
     trace.guard("{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad", symbol)
-    if tensor.requires_grad and tensor.is_leaf:
+    if tensor.requires_grad and _is_leaf(tensor):
         trace.graph.differentiable.append(var)
         trace.memo["unwatched", id(tensor)] = has_no_accumulator(tensor)
     elif tensor.requires_grad:
@@ -58,6 +58,13 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     for dim, size in enumerate(shape):
         if not facts.free[dim]:
             trace.guard("{0}[{1}] == {2}", facts.sizes, dim, size)
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # Autograd cannot rebase this view, whose base has been written.
+        return False
 
 
 def _free_sizes(
