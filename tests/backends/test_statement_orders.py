@@ -173,3 +173,19 @@ def test_a_view_that_autograd_cannot_rebase_is_read_without_grad_mode():
         whole += 1
         assert program(half).tolist() == [5, 5]
     assert sot.stats().replays
+
+
+def test_a_view_that_is_made_after_a_no_grad_block_takes_a_differentiable_write(rig):
+    @to_static(backend=rig.backend)
+    def program(x):
+        with torch.no_grad():
+            sot.psdb.breakgraph()
+            y = x * 2
+        return (y + 1)[1:], x[1:]
+
+    for _ in range(6):
+        weight = rig.randn(2).requires_grad_()
+        views = program(rig.randn(3))
+        sum(view.add_(weight).sum() for view in views).backward()
+        assert weight.grad.tolist() == [2, 2]
+    assert sot.stats().replays

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from sot import private_torch
@@ -42,7 +43,11 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
         writer.line("except Exception: return None")
     for slot, kind in enumerate(slots.values()):
         writer.line(f"if type(numbers[{slot}]) is not {kind.__name__}: return None")
-    writer.line(f"tensors = replay.run(inputs, {'numbers' if slots else '()'})")
+    run = f"tensors = replay.run(inputs, {'numbers' if slots else '()'})"
+    if recorder.turns_grad_on and any(output.is_view for output in recorder.plan.outputs):
+        # Autograd refuses differentiable writes to a view that was made without grad mode.
+        run = f"with {writer.constant(torch.enable_grad)}(): {run}"
+    writer.line(run)
     writer.line("if tensors is None: return None")
     if pair is not None:
         writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs)")

@@ -64,10 +64,14 @@ class Recorder:
         self.plan = self.tape.plan
         self.slots = Slots({node: self._values[node] for node in varying}, driver, self.plan)
         self.history = History(self._tensors)
-        self._grad_seen = torch.is_grad_enabled()
+        self._grad_at_first = self._grad_seen = torch.is_grad_enabled()
         for node, value in self._values.items():
             if node not in varying and not tensors_in(value):
                 self.known[node] = value
+
+    @property
+    def turns_grad_on(self) -> bool:
+        return self._grad_seen and not self._grad_at_first
 
     def run(self) -> tuple[Any, ...]:
         nodes, versions = self._subgraph.nodes, list(map(private_torch.version, self._tensors))
