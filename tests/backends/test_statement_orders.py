@@ -1,6 +1,8 @@
 """Tensor programs through `to_static`, on inputs whose aliases and sizes change between calls."""
 
 import contextlib
+import os
+import random
 
 import pytest
 import torch
@@ -10,7 +12,59 @@ import sot
 from dy2st import to_static
 from sot.ir.modes import ambient
 
+PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 30))
 TABLE = torch.arange(3.0)
+STATEMENTS = """\
+x = a
+x = a.t()
+x = a[:n]
+x = x * k + 1
+x = x.contiguous()
+y = x.reshape(-1)
+y = x.detach()
+y = x.view(n, -1)
+y = a[i]
+y = x**n
+y = torch.where(a > 0, b, k)
+y = torch.randperm(n)
+y = F.dropout(x)
+y = torch.rand_like(x)
+y = (x + 1).requires_grad_()
+x, y = a.chunk(2)
+a.add_(1)
+a[i] = k
+a[:n] = b[:n] * 2
+b.copy_(a * 0.5)
+x.mul_(2)
+y.fill_(n)
+y.unsqueeze_(0)
+x.data = x + 1
+torch.mul(a, 2, out=b)
+cache[:, n] = a[0]
+y = (a @ cache[:, : n + 1]).softmax(-1)
+with torch.no_grad(): y = a @ w
+with torch.no_grad(): w.mul_(0.9)
+with torch.no_grad(): sot.psdb.breakgraph(); a.add_(1)
+with torch.autocast("cpu"): b.add_(1); y = a @ b.t()
+with torch.inference_mode(): y = x + 1
+if a.sum() > 0: x = x + 1
+out.append((y.shape, y.stride(), y.dtype))
+out.append(x is a)
+out.append(b * 1)
+out.append(y)
+out.append(kept.get("x")); kept["x"] = x
+""".splitlines()
+ARGUMENTS = [
+    lambda z: (z[:4].clone(), z[4:].clone()),
+    lambda z: (z[:4].clone().t(), z[4:].clone()),
+    lambda z: (z, z),
+    lambda z: (z, z.detach()),
+    lambda z: (z[:4], z[2:6]),
+    lambda z: (z[4:], z[:4]),
+    lambda z: (z[::2], z[1::2]),
+    lambda z: (z[:1].clone(), z[:1].clone()),
+    lambda z: (z[:0].clone(), z[:0].clone()),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +72,47 @@ def every_graph(runtime):
     sot.OpcodeExecutorCache().clear()
     with sot.min_graph_size_guard(0):
         yield
+
+
+def described(value, names):
+    """Values, layouts and flags, with a number for each tensor and each storage."""
+    if isinstance(value, list | tuple):
+        return [described(item, names) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    aliases = [names.setdefault(key, len(names)) for key in (id(value), value.untyped_storage())]
+    layout = value.shape, value.stride(), value.storage_offset(), value.dtype
+    return repr(value.tolist()), layout, aliases, value.requires_grad, value.is_inference()
+
+
+def observe(lines, wrap, seed):
+    """Three kinds of arguments come in turn, and two calls have an index out of range."""
+    torch.manual_seed(seed)
+    rng, w, cache = random.Random(seed), torch.randn(4, 4, requires_grad=True), torch.randn(4, 6)
+    scope = {"torch": torch, "F": F, "sot": sot, "w": w, "cache": cache, "kept": {}}
+    body = ["out, x, y = [], a * 2, b + 1", *lines, "return out, x, y"]
+    exec("def program(a, b, i, n, k):" + "".join(f"\n    {line}" for line in body), scope)
+    program, seen, results = wrap(scope["program"]), [], []
+    kinds = [(make, rng.randrange(5)) for make in (ARGUMENTS[0], *rng.choices(ARGUMENTS, k=2))]
+    for turn, (make, n) in enumerate([kind for kind in kinds for _ in range(5)] + kinds):
+        a, b = make(torch.randn(8, 4))
+        try:
+            results.append(program(a, b, torch.tensor([9 * (turn in (4, 14))]), n, turn / 4))
+        except (IndexError, RuntimeError, ValueError) as error:
+            results.append(str(error))
+        seen.append(described([results[-2:], a, b, w, cache, torch.rand(()), ambient()], {}))
+    return seen
+
+
+def test_random_programs():
+    replays = 0
+    for seed in range(PROGRAMS):
+        sot.OpcodeExecutorCache().clear()
+        lines = random.Random(seed).choices(STATEMENTS, k=6)
+        got = observe(lines, to_static(backend="hostgraph"), seed)
+        assert got == observe(lines, lambda program: program, seed), (seed, lines)
+        replays += sot.stats().replays
+    assert replays > 5 * PROGRAMS
 
 
 @pytest.mark.parametrize("block", [torch.no_grad, lambda: torch.autocast("cpu")])
