@@ -284,3 +284,38 @@ def test_a_view_that_is_made_after_a_no_grad_block_takes_a_differentiable_write(
         sum(view.add_(weight).sum() for view in views).backward()
         assert weight.grad.tolist() == [2, 2]
     assert sot.stats().replays
+
+
+def test_autocast_lasts_across_a_break_in_inference_mode():
+    @to_static(backend="hostgraph")
+    def program(x):
+        with torch.autocast("cpu"):
+            y = x @ x
+            sot.psdb.breakgraph()
+            z = x @ x
+        return y.dtype, z.dtype, (x @ x).dtype
+
+    with torch.inference_mode():
+        for _ in range(6):
+            assert program(torch.eye(2)) == (torch.bfloat16, torch.bfloat16, torch.float32)
+            assert not torch.is_autocast_enabled("cpu")
+    assert sot.stats().replays
+
+
+@pytest.mark.parametrize("is_inference_tensor", [False, True])
+def test_inference_tracks_no_gradient_in_grad_mode(is_inference_tensor):
+    with torch.inference_mode(is_inference_tensor):
+        weight = torch.ones(2, requires_grad=True)
+
+    @to_static(backend="hostgraph")
+    def program(x):
+        with torch.enable_grad():
+            y = weight.neg()
+        return y, x * 2
+
+    with torch.inference_mode(not is_inference_tensor):
+        for _ in range(6):
+            y, _ = program(TABLE)
+            assert (y.requires_grad, y.tolist()) == (False, [-1, -1])
+    assert sot.stats().replays
+    assert "fault" not in {record.code for record in sot.stats().records}

@@ -123,7 +123,7 @@ def pairs_share_a_pool(patch, gpu):
 
 @bug("autocast_with_a_scaler", WRONG)
 def a_cached_autocast_weight(patch, gpu):
-    patch.setattr(recorder, "recording_modes", lambda inputs: nullcontext())
+    patch.setattr(recorder, "recording_modes", nullcontext)
 
 
 @bug("inference_then_training", "restart")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +28,9 @@ class Returned:
 
 
 @contextmanager
-def recording_modes(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled() or any(tensor.is_inference() for tensor in inputs):
-            stack.enter_context(private_torch.composites_expanded())
-        # A backward pass stays on this thread, whose library handles a capture will use.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+def recording_modes() -> Iterator[None]:
+    # A backward pass stays on this thread, whose library handles a capture will use.
+    with torch.autograd.set_multithreading_enabled(False):
         # A cast that autocast has cached would be missing from the plan.
         torch.clear_autocast_cache()
         yield
@@ -75,7 +72,7 @@ class Recorder:
 
     def run(self) -> tuple[Any, ...]:
         nodes, versions = self._subgraph.nodes, list(map(private_torch.version, self._tensors))
-        with recording_modes(self._tensors):
+        with recording_modes():
             for node, dead in zip(nodes, last_uses(nodes, self._subgraph.results()), strict=True):
                 try:
                     self._run_node(node)

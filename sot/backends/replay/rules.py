@@ -149,6 +149,9 @@ def call_objection(node: Node, tensors: list[torch.Tensor]) -> Refusal | None:
         return Refusal("storage", f"{name} depends on where a tensor lies in memory")
     if name in AUTOCAST_INSIDE and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         return Refusal("autocast", f"autocast acts inside {name}, where a recording cannot see")
+    # Expanding composites would make autograd track what it ignores in eager.
+    if _is_tracked([t for t in tensors if t.is_inference() or torch.is_inference_mode_enabled()]):
+        return Refusal("gradient", f"{name} mixes inference with a tensor that requires grad")
     return None
 
 
@@ -156,12 +159,16 @@ def dispatch_for(
     node: Node, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> AbstractContextManager[None]:
     """What makes an interceptor see the kernels that eager runs for this call."""
-    if call_name(node) not in KEPT_WHOLE:
-        return nullcontext()
-    tracked = any(tensor.requires_grad for tensor in tensors_in([args, list(kwargs.values())]))
-    return (
-        nullcontext() if tracked and torch.is_grad_enabled() else private_torch.composites_whole()
-    )
+    tensors = tensors_in([args, list(kwargs.values())])
+    if call_name(node) in KEPT_WHOLE and not _is_tracked(tensors):
+        return private_torch.composites_whole()
+    if torch.is_inference_mode_enabled() or any(tensor.is_inference() for tensor in tensors):
+        return private_torch.composites_expanded()
+    return nullcontext()
+
+
+def _is_tracked(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def kernel_objection(op: Operator, arguments: dict[str, Any]) -> Refusal | None:

@@ -123,7 +123,7 @@ class _DryRun(private_torch.Interceptor):
     def run(self, subgraph: Subgraph, inputs: Sequence[Any]) -> tuple[Any, ...]:
         values, nodes = dict(zip(subgraph.inputs, inputs, strict=True)), subgraph.nodes
         hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
-        with recording_modes(tensors_in(inputs)), hooks:
+        with recording_modes(), hooks:
             for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                 args, kwargs = arguments_of(node, values)
                 self.starts.append(private_torch.next_sequence_number())
