@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +28,9 @@ class Returned:
 
 
 @contextmanager
-def recording_modes(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled() or any(tensor.is_inference() for tensor in inputs):
-            stack.enter_context(private_torch.composites_expanded())
-        # A backward pass stays on this thread, whose library handles a capture will use.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+def recording_modes() -> Iterator[None]:
+    # A backward pass stays on this thread, whose library handles a capture will use.
+    with torch.autograd.set_multithreading_enabled(False):
         # A cast that autocast has cached would be missing from the plan.
         torch.clear_autocast_cache()
         yield
@@ -64,14 +61,18 @@ class Recorder:
         self.plan = self.tape.plan
         self.slots = Slots({node: self._values[node] for node in varying}, driver, self.plan)
         self.history = History(self._tensors)
-        self._grad_seen = torch.is_grad_enabled()
+        self._grad_at_first = self._grad_seen = torch.is_grad_enabled()
         for node, value in self._values.items():
             if node not in varying and not tensors_in(value):
                 self.known[node] = value
 
+    @property
+    def turns_grad_on(self) -> bool:
+        return self._grad_seen and not self._grad_at_first
+
     def run(self) -> tuple[Any, ...]:
         nodes, versions = self._subgraph.nodes, list(map(private_torch.version, self._tensors))
-        with recording_modes(self._tensors):
+        with recording_modes():
             for node, dead in zip(nodes, last_uses(nodes, self._subgraph.results()), strict=True):
                 try:
                     self._run_node(node)
@@ -188,7 +189,7 @@ class Recorder:
                 self.template.append(map_leaves(describe, value))
             except Refused as refused:
                 self.refusals[output] = refused.refusal
-        if self._grad_seen and not self.refusals:
+        if not self.refusals:
             self._judge_histories(described)
 
     def _judge_histories(self, described: list[tuple[Node, torch.Tensor]]) -> None:
@@ -196,7 +197,9 @@ class Recorder:
         sharers = Counter(output.view.buffer for output in self.plan.outputs)
         for index, (node, tensor) in enumerate(described):
             output = self.plan.outputs[index]
-            if not tensor.requires_grad or (output.input is not None and not output.is_view):
+            # Without grad mode, a view of an input gets its flag from that input.
+            is_inherited = output.input is not None and not (output.is_view and self._grad_seen)
+            if not tensor.requires_grad or is_inherited:
                 continue
             if maker_of(tensor) is None:
                 maker = self.history.leaf_makers.get(id(tensor), node)

@@ -7,6 +7,7 @@ with that key: given a call's saved tensors, torch's own nodes compute any gradi
 import threading
 import weakref
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -122,7 +123,7 @@ class _DryRun(private_torch.Interceptor):
     def run(self, subgraph: Subgraph, inputs: Sequence[Any]) -> tuple[Any, ...]:
         values, nodes = dict(zip(subgraph.inputs, inputs, strict=True)), subgraph.nodes
         hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
-        with recording_modes(tensors_in(inputs)), hooks:
+        with recording_modes(), hooks:
             for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                 args, kwargs = arguments_of(node, values)
                 self.starts.append(private_torch.next_sequence_number())
@@ -170,7 +171,13 @@ class Template:
             leaf.data = leaf.new_empty_strided(leaf.shape, (0,) * leaf.ndim)
 
     def _place_saved(self, plan: Plan, inputs: list[Tensor], outputs: dict[int, Tensor]) -> None:
-        if any(private_torch.version(_unpack(saved)) != saved.version for saved in self.saved):
+        # Each stand-in has its own version counter, which misses a write through an alias.
+        names = Counter({id(t): plan.input_view(at).buffer for at, t in enumerate(inputs)}.values())
+        aliased = {buffer for buffer in plan.written() if names[buffer] > 1}
+        if any(
+            saved.view.buffer in aliased or private_torch.version(_unpack(saved)) != saved.version
+            for saved in self.saved
+        ):
             raise Refused("gradient", "the graph changes a tensor that its backward pass needs")
         visible: dict[int, list[tuple[Output, Tensor]]] = {}
         for position, tensor in enumerate(inputs):

@@ -7,7 +7,7 @@ import torch
 
 from sot import private_torch
 from sot.executor.table import Executor, native, native_family, unsupported
-from sot.trace.signals import Abandon
+from sot.trace.signals import Abandon, Split
 from sot.trace.symbols import START, Constant, Node, Symbol, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
@@ -110,6 +110,18 @@ def _nest(step: Callable[[], int], ex: Executor) -> Var:
     return depth
 
 
+def keep_after_failure(ex: Executor) -> None:
+    """A graph that fails gets its first modes back. If it cannot restart, they must still hold."""
+    trace = ex.trace
+    can_split = type(trace) is Trace  # AST mode's trace cannot end early.
+    if not can_split or any(frame.current.handler is not None for frame in ex.frames):
+        return
+    first = {(setter, *args[:-1]): args[-1] for setter, args in reversed(trace.graph.modes)}
+    for (setter, *device), before in first.items():
+        if _SWITCHES.get(setter, _autocast_depth)(*device) != before:
+            raise Split("failure-after-write", "an operation can fail after a switch of modes")
+
+
 @native(torch.clear_autocast_cache)
 def _clear_autocast_cache(ex: Executor) -> Var:
     torch.clear_autocast_cache()
@@ -150,13 +162,19 @@ def generator_states(extra: Sequence[Var]) -> list[tuple[Any, Any]]:
     return save_generators(_generators(extra))
 
 
-def note_draws(trace: Trace, before: list[tuple[Any, Any]], extra: Sequence[Var]) -> None:
-    """Remember each generator that an operation drew from, so that a restart can rewind it."""
-    for position, (generator, state) in enumerate(generator_states(extra)):
-        if position >= len(before) or not torch.equal(state, before[position][1]):
-            if ("draws", id(generator)) not in trace.memo:
-                trace.memo["draws", id(generator)] = generator
-                own = position < len(extra)
-                trace.graph.generators.append(
-                    extra[position].symbol if own else Constant(generator)
-                )
+def note_draws(
+    trace: Trace, before: list[tuple[Any, Any]], extra: Sequence[Var], may_draw_later: bool
+) -> None:
+    """Remember each generator that an operation draws from, so that a restart can rewind it."""
+    generators = _generators(extra)
+    drawn = [
+        position
+        for position, (_, state) in enumerate(save_generators(generators))
+        if position >= len(before) or not torch.equal(state, before[position][1])
+    ]
+    for position in drawn or range(len(extra or generators) if may_draw_later else 0):
+        generator = generators[position]
+        if ("draws", id(generator)) not in trace.memo:
+            trace.memo["draws", id(generator)] = generator
+            own = position < len(extra)
+            trace.graph.generators.append(extra[position].symbol if own else Constant(generator))

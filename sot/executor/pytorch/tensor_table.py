@@ -76,10 +76,18 @@ VALUE_CHECKED = re.compile(
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
 )
 
+# These refuse a number that is out of their own range.
+CHECKS_NUMBERS = _names("isclose group_norm batch_norm instance_norm")
+# These refuse a number that their tensor's dtype cannot hold.
+CONVERTS_NUMBERS = _names("fill masked_fill where clamp clip clamp_min clamp_max")
+NARROW_DTYPES = frozenset({torch.float16, torch.uint8, torch.int8, torch.int16, torch.int32})
+
 RANDOM = re.compile(
     "rand|dropout|bernoulli|normal$|uniform|multinomial|poisson|exponential|geometric|cauchy|gamma"
     "|dirichlet|binomial|rrelu|gumbel|fractional|attention|lstm|gru|rnn|lowrank|lobpcg"
 )
+# Of those, these draw if their settings say so. For the rest, sizes and values decide.
+RANDOM_IF_ASKED = re.compile("dropout|attention|lstm|gru|rnn")
 
 # In place, these change a tensor's sizes or its place in autograd.
 RESHAPES_IN_PLACE = _names("""
@@ -87,8 +95,8 @@ RESHAPES_IN_PLACE = _names("""
     requires_grad""")
 
 # With changing sizes, the rank of these results can change.
-RANK_BY_SIZES = _names("squeeze cov corrcoef")
-RANK_BY_ARGUMENTS = _names("flatten tensordot")
+RANK_BY_SIZES = _names("squeeze squeeze_copy cov corrcoef")
+RANK_BY_ARGUMENTS = _names("flatten tensordot combinations _chunk_cat")
 
 # Depending on sizes and strides, these return a view or a copy.
 MAY_ALIAS = _names("reshape reshape_as flatten ravel contiguous to")

@@ -122,7 +122,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         )
     may_fail = (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout)
     if may_fail:
-        ex.keep_failure_exact(op)
+        _keep_failure_exact(ex, op)
     checks_rank = _ensure_rank(trace, op, operands, layout)
     if written or writes_outer:
         _before_writes(trace, written, operands, writes_outer)
@@ -160,6 +160,11 @@ def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
     raise Break(code, "this needs a tensor's value")
 
 
+def _keep_failure_exact(ex: Executor, op: Operation) -> None:
+    modes.keep_after_failure(ex)
+    ex.keep_failure_exact(op)
+
+
 def _ensure_rank(trace: Trace, op: Operation, on: Operands, layout: int) -> bool:
     """Break if the result's rank can change unseen. Say whether the graph must check it."""
     if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
@@ -192,7 +197,7 @@ def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -
     """Other ranks have seen the operation, so like a write it must never be repeated."""
     if may_fail:
         try:
-            ex.keep_failure_exact(op)
+            _keep_failure_exact(ex, op)
         except Stop:
             stop = Break("failure-after-write", f"{op.name} can fail after it has communicated")
             raise stop.after(False, result) from None
@@ -218,7 +223,9 @@ def _run(
         stop = Break("tensor-error", f"{op.name} raised {type(error).__name__} while tracing")
         raise stop.after(True, error.with_traceback(None)) from None
     if before is not None:
-        modes.note_draws(ex.trace, before, on.generators)
+        is_sampler = not (op.custom or table.RANDOM_IF_ASKED.search(op.stem))
+        may_draw_later = is_sampler or not all(t.numel() for t in values_of(on.tensors))
+        modes.note_draws(ex.trace, before, on.generators, may_draw_later)
     return result
 
 
@@ -383,6 +390,11 @@ def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
         return True
     if on.free_floats and not _is_elementwise(op.stem):
         return True
+    has_free_number = on.free_ints or on.free_floats
+    if has_free_number and op.stem in table.CHECKS_NUMBERS:
+        return True
+    if has_free_number and op.stem in table.CONVERTS_NUMBERS:
+        return any(var.value.dtype in table.NARROW_DTYPES for var in on.tensors)
     if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
         return False
     # An accelerator reports a bad index later, and fatally, so no handler could tell.
