@@ -172,6 +172,8 @@ class Segment:
             raise
         failure = self._lasting_failure(error)
         if failure is not None:
+            for setter, args in failure.get("modes", ()):
+                setter(*args)
             exceptions.trim_traceback(error)
             for stub in failure["stack"]:
                 exceptions.add_entry(error, stub)

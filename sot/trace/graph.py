@@ -89,7 +89,9 @@ def build_graph(
         kind = "call_method" if isinstance(node.target, str) else "call_function"
         kwargs = {name: convert(value) for name, value in node.kwargs.items()}
         made[node] = graph.create_node(kind, node.target, convert(node.args), kwargs)
-        made[node].meta.update(place=node.place, stack=node.stack, order=node.order)
+        made[node].meta.update(
+            place=node.place, stack=node.stack, modes=node.modes, order=node.order
+        )
     graph.output(tuple(made[symbol] for symbol in outputs))
     module = torch.fx.GraphModule(torch.nn.Module(), graph)
     module.meta["dynamic"] = dynamic

@@ -67,7 +67,7 @@ class Guard(Symbol):
 class Node(Symbol):
     """An operation of the graph. A `target` that is a string names a tensor method."""
 
-    __slots__ = ("kwargs", "on_data", "place", "stack", "target")
+    __slots__ = ("kwargs", "modes", "on_data", "place", "stack", "target")
 
     def __init__(
         self,
@@ -84,6 +84,8 @@ class Node(Symbol):
         self.place: Place | None = None
         self.stack: tuple[Any, ...] = ()
         """The frames to name in a traceback, where a failure cannot restart the segment."""
+        self.modes: tuple[Any, ...] = ()
+        """The calls that set grad mode and autocast as such a failure leaves them."""
 
 
 def symbols_in(tree: Tree) -> Iterator[Symbol]:

@@ -133,6 +133,47 @@ def test_a_failure_after_a_write_leaves_a_closed_block_closed(block):
     assert sot.stats().replays
 
 
+def test_an_unforeseen_failure_leaves_a_closed_block_closed():
+    @to_static
+    def program(a, b, c):
+        with torch.no_grad():
+            sot.psdb.breakgraph()
+            a.add_(1)
+        b.add_(c)
+
+    a, z = torch.zeros(4), torch.zeros(5)
+    for _ in range(3):
+        program(a, torch.ones(4), torch.ones(4))
+    with torch.enable_grad():
+        with pytest.raises(RuntimeError, match="memory location"):
+            program(a, z[:4], z[1:])
+        assert torch.is_grad_enabled()
+    assert a.tolist() == [4, 4, 4, 4] and sot.stats().hits
+
+
+def test_an_interrupt_closes_a_block_that_an_earlier_segment_opened():
+    def backend(module, inputs):
+        def graph(*inputs):
+            if inputs[0].sum() < 0:
+                raise KeyboardInterrupt
+            return module(*inputs)
+
+        return graph
+
+    @to_static(backend=backend)
+    def program(x):
+        with torch.no_grad():
+            sot.psdb.breakgraph()
+            return x * 2
+
+    for _ in range(3):
+        program(torch.ones(2))
+    with torch.enable_grad():
+        with pytest.raises(KeyboardInterrupt):
+            program(-torch.ones(2))
+        assert torch.is_grad_enabled()
+
+
 def test_a_failure_after_a_write_keeps_an_earlier_switch():
     @to_static(backend="hostgraph")
     def program(x, at):

@@ -7,7 +7,7 @@ import torch
 
 from sot import private_torch
 from sot.executor.table import Executor, native, native_family, unsupported
-from sot.trace.signals import Abandon, Split
+from sot.trace.signals import Abandon
 from sot.trace.symbols import START, Constant, Node, Symbol, call_form
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
@@ -110,16 +110,15 @@ def _nest(step: Callable[[], int], ex: Executor) -> Var:
     return depth
 
 
-def keep_after_failure(ex: Executor) -> None:
-    """A graph that fails gets its first modes back. If it cannot restart, they must still hold."""
-    trace = ex.trace
-    can_split = type(trace) is Trace  # AST mode's trace cannot end early.
-    if not can_split or any(frame.current.handler is not None for frame in ex.frames):
-        return
-    first = {(setter, *args[:-1]): args[-1] for setter, args in reversed(trace.graph.modes)}
-    for (setter, *device), before in first.items():
-        if _SWITCHES.get(setter, _autocast_depth)(*device) != before:
-            raise Split("failure-after-write", "an operation can fail after a switch of modes")
+def left_by_failure(ex: Executor) -> tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]:
+    """A graph that fails gets its first modes back. These calls give those that eager leaves."""
+    if any(frame.current.handler is not None for frame in ex.frames):
+        return ()
+    switched = dict.fromkeys((setter, *args[:-1]) for setter, args in ex.trace.graph.modes)
+    return tuple(
+        (setter, (*device, _SWITCHES.get(setter, _autocast_depth)(*device)))
+        for setter, *device in switched
+    )
 
 
 @native(torch.clear_autocast_cache)

@@ -122,7 +122,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         )
     may_fail = (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout)
     if may_fail:
-        _keep_failure_exact(ex, op)
+        ex.keep_failure_exact(op)
     checks_rank = _ensure_rank(trace, op, operands, layout)
     if written or writes_outer:
         _before_writes(trace, written, operands, writes_outer)
@@ -160,11 +160,6 @@ def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
     raise Break(code, "this needs a tensor's value")
 
 
-def _keep_failure_exact(ex: Executor, op: Operation) -> None:
-    modes.keep_after_failure(ex)
-    ex.keep_failure_exact(op)
-
-
 def _ensure_rank(trace: Trace, op: Operation, on: Operands, layout: int) -> bool:
     """Break if the result's rank can change unseen. Say whether the graph must check it."""
     if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
@@ -191,13 +186,14 @@ def _record(ex: Executor, node: Node, is_lasting: bool) -> None:
     ex.progress()
     if is_lasting:
         node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
+        node.modes = modes.left_by_failure(ex) if ex.trace.graph.modes else ()
 
 
 def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -> None:
     """Other ranks have seen the operation, so like a write it must never be repeated."""
     if may_fail:
         try:
-            _keep_failure_exact(ex, op)
+            ex.keep_failure_exact(op)
         except Stop:
             stop = Break("failure-after-write", f"{op.name} can fail after it has communicated")
             raise stop.after(False, result) from None
