@@ -4,6 +4,7 @@ The table is made from the same symbols as the segment's source, and checks the 
 same order. A form that has no code of its own is called as a Python function.
 """
 
+import operator
 import re
 import sys
 from collections import OrderedDict, deque
@@ -16,15 +17,16 @@ import torch
 
 from sot.runtime.isolation import BUILTINS
 from sot.trace.codegen import Source
-from sot.trace.symbols import Constant, Guard, Parameter, Symbol, Tree, call_form
+from sot.trace.symbols import Constant, Guard, Parameter, Symbol, Tree
+from sot.trace.values import class_mro
 
 
 class Code(IntEnum):
     """The order is that of `Guards::Code` in `guards.h`."""
 
-    (ITEM, ATTRIBUTE, LIST, LENGTH, TUPLE, CALL) = range(6)
-    (TYPE_IS, IS, EQUALS, CONTAINS, TRUE, HAS_LENGTH, HAS_KEYS) = range(6, 13)
-    (DTYPE, STRIDED, ON_CPU, REQUIRES_GRAD, SIZES, STRIDES) = range(13, 19)
+    (ITEM, ATTRIBUTE, CODE, GLOBALS, LIST, LENGTH, TUPLE, CALL) = range(8)
+    (TYPE_IS, IS, EQUALS, CONTAINS, TRUE, HAS_LENGTH, HAS_KEYS, HAS_MRO) = range(8, 16)
+    (DTYPE, STRIDED, ON_CPU, REQUIRES_GRAD, SIZES, STRIDES) = range(16, 22)
 
 
 _READS = {"{0}[{1}]": Code.ITEM, "[*{0}]": Code.LIST, "len({0})": Code.LENGTH}
@@ -36,6 +38,7 @@ _TESTS = {
     "{0}": Code.TRUE,
     "len({0}) == {1}": Code.HAS_LENGTH,
     "{{*map(type, {0})}} <= {{str}} and [*{0}] == {1}": Code.HAS_KEYS,
+    "{1}({0}) is {2}": Code.HAS_MRO,
     "{0}.dtype is {1}": Code.DTYPE,
     "{0}.layout is {1}": Code.STRIDED,
     "{0}.is_cpu": Code.ON_CPU,
@@ -44,6 +47,18 @@ _TESTS = {
     "{0}.stride() == {1}": Code.STRIDES,
 }
 _NEGATIONS = {"{0} is not {1}": "{0} is {1}", "{1} not in {0}": "{1} in {0}"}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "{0} + {1}": operator.add,
+    "{0} - {1}": operator.sub,
+    "{0} * {1}": operator.mul,
+    "{0} < {1}": operator.lt,
+    "{0} <= {1}": operator.le,
+    "{0} > {1}": operator.gt,
+    "{0} >= {1}": operator.ge,
+    "tuple.__getitem__({0}, {1})": tuple.__getitem__,
+}
+_FIELDS = {"__code__": Code.CODE, "__globals__": Code.GLOBALS}
+_CALL = re.compile(r"\{\d+\}\((\{\d+\}(, \{\d+\})*)?\)")
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
 _SCOPE = {"__builtins__": BUILTINS, "deque": deque, "OrderedDict": OrderedDict}
 
@@ -98,12 +113,11 @@ class _Table:
         if form in _READS:
             return self._compute(_READS[form], *args)
         if found := _ATTRIBUTE.fullmatch(form):
-            return self._compute(Code.ATTRIBUTE, args[0], sys.intern(found[1]))
-        if form == call_form(len(args) - 1):
-            return self._compute(Code.CALL, *args)
-        if form == "{1}({0})":
-            return self._compute(Code.CALL, args[1], args[0])
-        return self._compute(Code.CALL, function_of(form, len(args)), *args)
+            code = _FIELDS.get(found[1], Code.ATTRIBUTE)
+            return self._compute(code, args[0], sys.intern(found[1]))
+        if _CALL.fullmatch(form):
+            return self._compute(Code.CALL, *[args[int(at)] for at in re.findall(r"\d+", form)])
+        return self._compute(Code.CALL, _FUNCTIONS.get(form) or function_of(form, len(args)), *args)
 
     def _compute(self, code: Code, *args: Tree) -> Operand:
         operands = [self._operand(arg) for arg in args]
@@ -147,6 +161,8 @@ def _suits(code: Code, args: tuple[Tree, ...]) -> bool:
     if code is Code.EQUALS:
         # C takes an object to equal itself, which nan does not.
         return type(last) in (int, str, list, torch.device) or type(last) is float and last == last
+    if code is Code.HAS_MRO:
+        return isinstance(args[1], Constant) and args[1].value is class_mro
     return code is not Code.STRIDED or last is torch.strided
 
 

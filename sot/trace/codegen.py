@@ -29,6 +29,8 @@ from sot.trace.symbols import (
 
 _DEEPEST_INLINING = 12
 _MOST_DESCRIBED = 80
+_NUMBERS = frozenset({id(int), id(float)})
+_SIMPLE = re.compile(r"(not \()?\{0\}( ([-+<>]|[<>=!]=) \{1\})?\)?")
 _GRAPH = "(labelled if profiler._is_profiler_enabled else graph)"
 
 
@@ -63,6 +65,32 @@ class Source:
 def generate(recording: Recording, after_guards: list[str]) -> Source:
     """The caller supplies `graph` and the other names that `_graph` writes."""
     return _Writer(recording).write(after_guards)
+
+
+def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
+    """Move the guards on plain numbers in the state to the front.
+
+    A counter or a flag is what usually tells the segments of a loop apart, so a miss ends at once.
+    Behind the guard on its type, such a test runs no user code and relies on no other guard.
+    """
+    numbers: set[Symbol] = set()
+
+    def is_number(arg: Tree) -> bool:
+        if isinstance(arg, Symbol) and arg.stage:
+            return arg in numbers
+        return id(type(arg.value if isinstance(arg, Constant) else arg)) in _NUMBERS
+
+    def is_later(read: Symbol) -> bool:
+        if read.form == "type({0}) is {1}" and isinstance(read.args[0], Parameter):
+            if isinstance(read, Guard) and id(getattr(read.args[1], "value", None)) in _NUMBERS:
+                numbers.add(read.args[0])
+                return False
+        elif numbers and _SIMPLE.fullmatch(read.form) and all(map(is_number, read.args)):
+            numbers.add(read)
+            return False
+        return not isinstance(read, Parameter)
+
+    return sorted(reads, key=is_later)
 
 
 class _Writer:
@@ -138,6 +166,7 @@ class _Writer:
         stages: dict[int, list[Symbol]] = {START: [], GRAPH: [], JOURNAL: []}
         for symbol in sorted(live, key=attrgetter("order")):
             stages[symbol.stage].append(symbol)
+        stages[START] = _numbers_first(stages[START])
         return stages
 
     def _guards(self, symbols: list[Symbol]) -> None:

@@ -1,6 +1,7 @@
 """The native table gives the verdict of the segment's source, down to the guard that failed."""
 
 from collections import OrderedDict
+from types import FunctionType
 
 import pytest
 import torch
@@ -36,19 +37,77 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_both_name_the_same_guard(change):
+@pytest.fixture
+def runtime():
     native.loader.settle()
     if native.runtime() is None:
         pytest.skip("needs the native runtime")
     sot.OpcodeExecutorCache().clear()
+    return native.runtime()
+
+
+def assert_both_fail(runtime, wrapped, state, change):
+    """After `change`, source and table of the only segment of `wrapped` name one line."""
+    [segment] = wrapped._segments()
+    table = runtime.load_guards(table_of(segment.source, len(state)))
+    assert type(table(*state)) is tuple
+    change()
+    line = segment.run(*state)  # It is not hot yet, so this is its source.
+    assert type(line) is int and table(*state) == line > 0
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_both_name_the_same_guard(runtime, change):
     model = to_static(nn.Sequential(*[nn.Linear(4, 4) for _ in range(10)]), backend="eager")
     state = model.forward.dygraph_function, torch.ones(4)
     for _ in range(2):
         model(state[1])
-    [segment] = model.forward._segments()
-    table = native.runtime().load_guards(table_of(segment.source, len(state)))
-    assert type(table(*state)) is tuple
-    CHANGES[change](model[3])
-    line = segment.run(*state)  # It is not hot yet, so this is its source.
-    assert type(line) is int and table(*state) == line > 0
+    assert_both_fail(runtime, model.forward, state, lambda: CHANGES[change](model[3]))
+
+
+@pytest.mark.parametrize("change", ["code", "globals", "bases"])
+def test_both_notice_a_changed_function_or_class(runtime, change):
+    class Base:
+        def scale(self, x):
+            return torch.mul(x, 2)
+
+    class Scaler(Base):
+        pass
+
+    scaler = Scaler()
+    code = Base.scale.__code__
+    changes = {
+        "code": lambda: setattr(Base.scale, "__code__", code.replace(co_name="other")),
+        "globals": lambda: setattr(Base, "scale", FunctionType(code, dict(globals()))),
+        "bases": lambda: setattr(Scaler, "__bases__", (type("Other", (), {"scale": None}),)),
+    }
+    wrapped = to_static(lambda x: scaler.scale(x), backend="eager")
+    with sot.min_graph_size_guard(0):
+        for _ in range(2):
+            wrapped(torch.ones(4))
+        assert_both_fail(
+            runtime, wrapped, (wrapped.dygraph_function, torch.ones(4)), changes[change]
+        )
+
+
+def test_a_number_in_the_state_is_tested_first():
+    def step(x, layer, count):
+        x = layer(x)
+        return x.sin() if count > 3 else x.cos()
+
+    class Loud(int):
+        def __gt__(self, other):
+            asked.append(other)
+            return int(self) > other
+
+    asked, layer, x = [], nn.Linear(4, 4), torch.randn(4)
+    wrapped = to_static(step, backend="eager")
+    with sot.min_graph_size_guard(0):
+        for _ in range(2):
+            assert wrapped(x, layer, 5).equal(layer(x).sin())
+        [segment] = wrapped._segments()
+        guards = [line for line in segment.source.text.splitlines() if "if not" in line]
+        assert all("s3" in line for line in guards[:2]), guards[:2]
+        assert wrapped(x, layer, 2).equal(layer(x).cos())
+        assert wrapped(x, layer, Loud(5)).equal(layer(x).sin())
+    assert asked == [3]

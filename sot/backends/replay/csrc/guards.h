@@ -10,8 +10,8 @@ class Guards {
  public:
   // The order is that of `Code` in Python.
   enum Code {
-    kItem, kAttribute, kList, kLength, kTuple, kCall,
-    kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys,
+    kItem, kAttribute, kCode, kGlobals, kList, kLength, kTuple, kCall,
+    kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys, kHasMro,
     kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides,
     kEmptyItem, kFixedTensor,  // the shortcuts, which only `plan` makes
   };
@@ -164,6 +164,11 @@ class Guards {
         return PyObject_GetItem(first, second);
       case kAttribute:
         return PyObject_GetAttr(first, second);
+      case kCode:
+      case kGlobals:
+        if (!PyFunction_Check(first)) return PyObject_GetAttr(first, second);
+        return Py_NewRef(
+            step.code == kCode ? PyFunction_GET_CODE(first) : PyFunction_GET_GLOBALS(first));
       case kList:
         return PySequence_List(first);
       case kLength: {
@@ -205,6 +210,8 @@ class Guards {
       }
       case kHasKeys:
         return has_keys(first, second);
+      case kHasMro:
+        return PyType_Check(first) && reinterpret_cast<PyTypeObject*>(first)->tp_mro == second;
       default:
         return is_tensor(first) ? test_tensor(step, unpack(first), second) : -1;
     }
