@@ -11,7 +11,9 @@ pytest_plugins = ["pytester"]
 os.environ["STRICT_MODE"] = "1"
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # The workers already fill the cores.
+    # The workers already fill the cores. The variable does the same for their subprocesses.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
