@@ -21,7 +21,6 @@ SENTENCES = (
     "The kitten is having a nap in the sun.",
     "Interest rates rose again this quarter.",
 )
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM_UP_ROUNDS = 8
 TIMED_ROUNDS = 10
 TOLERANCE = 1e-4
@@ -34,8 +33,8 @@ def run(model: Model, calls: Calls) -> tuple[list[Tensor], float]:
     """Return the results of the calls, and the milliseconds that one took on average."""
     start = time.perf_counter()
     results = [model(*call) for call in calls]
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+    if results[0].is_cuda:
+        torch.cuda.synchronize(results[0].device)
     return results, (time.perf_counter() - start) * 1e3 / len(calls)
 
 
@@ -59,25 +58,28 @@ def compare(eager: Model, static: Model, calls: Calls) -> bool:
 
     stats, error = sot.stats(), float(torch.stack(errors).max())
     agrees, replays = error <= TOLERANCE, stats.replays - replays_before
-    kind = "CUDA graph" if DEVICE.type == "cuda" else "host graph"
+    kind = "CUDA graph" if got[0].is_cuda else "host graph"
     print(f"  same as eager  {'yes' if agrees else 'NO'} (largest difference {error:.1e})")
     print(f"  graphs         {stats.graphs} ({stats.breaks} breaks, {stats.fallbacks} fallbacks)")
-    print(f"  replays        {replays} {kind} replays in {len(errors)} timed calls")
+    print(f"  replays        {replays} {kind} replays in {len(errors)} calls")
+    if got[0].is_cuda and torch.cuda.get_device_name(got[0].device) == "cudasim":
+        print("  times          none, since the device is simulated")
+        return agrees
     print(f"  first call     {first_call:.0f} ms")
     speedup = eager_ms / static_ms
     print(f"  per call       {static_ms:.2f} ms, eager {eager_ms:.2f} ms ({speedup:.2f}x)")
     return agrees
 
 
-def embed_sentences(sentences: Sequence[str]) -> bool:
-    print(f"{MINILM} on {DEVICE}, one sentence per call")
+def embed_sentences(sentences: Sequence[str], device: torch.device) -> bool:
+    print(f"{MINILM} on {device}, one sentence per call")
     try:
         # Deferred: the import is slow, and the rest of the demo works without it.
         from transformers import AutoModel, AutoTokenizer, logging
 
         logging.disable_progress_bar()
         tokenizer = AutoTokenizer.from_pretrained(MINILM)
-        model = AutoModel.from_pretrained(MINILM).to(DEVICE).eval()
+        model = AutoModel.from_pretrained(MINILM).to(device).eval()
     except (ImportError, OSError) as error:
         print(f"  skipped, the model could not be loaded: {str(error).splitlines()[0]}")
         return True
@@ -86,7 +88,7 @@ def embed_sentences(sentences: Sequence[str]) -> bool:
         return F.normalize(model(token_ids).last_hidden_state.mean(dim=1), dim=-1)
 
     encoded = (tokenizer(text, truncation=True, return_tensors="pt") for text in sentences)
-    calls = [(batch["input_ids"].to(DEVICE),) for batch in encoded]
+    calls = [(batch["input_ids"].to(device),) for batch in encoded]
     static = to_static(embed)
     agrees = compare(embed, static, calls)
     vectors = torch.cat(run(static, calls)[0])
@@ -96,12 +98,21 @@ def embed_sentences(sentences: Sequence[str]) -> bool:
     return agrees
 
 
-def decode(prompt: str) -> bool:
-    print(f"Tiny decoder with random weights on {DEVICE}, one token per call")
+def decode(prompt: str, device: torch.device) -> bool:
+    print(f"Tiny decoder with random weights on {device}, one token per call")
     torch.manual_seed(0)
-    eager = TinyDecoder().to(DEVICE).eval()
+    eager = TinyDecoder().to(device).eval()
     static = to_static(copy.deepcopy(eager))
     return compare(eager, static, greedy_steps(eager, prompt))
+
+
+def device_named(text: str) -> torch.device:
+    count = torch.cuda.device_count()
+    known = ["cpu", *["cuda"][:count], *[f"cuda:{index}" for index in range(count)]]
+    if (name := text.strip().lower()) not in known:
+        found = ", ".join(known)
+        raise argparse.ArgumentTypeError(f"torch {torch.__version__} has no {text!r}, only {found}")
+    return torch.device(name)
 
 
 @torch.no_grad()
@@ -109,9 +120,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", default=SENTENCES, help="the sentences to embed")
     parser.add_argument("--offline", action="store_true", help="run only the tiny decoder")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=device_named, default=default, help="cpu, cuda or cuda:N")
     args = parser.parse_args()
-    agrees = args.offline or embed_sentences(args.sentences)
-    return 0 if decode(args.sentences[0]) and agrees else 1
+    agrees = args.offline or embed_sentences(args.sentences, args.device)
+    return 0 if decode(args.sentences[0], args.device) and agrees else 1
 
 
 if __name__ == "__main__":

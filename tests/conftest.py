@@ -1,6 +1,7 @@
 """What holds for the whole suite: strict mode, and GPU tests only where there is a GPU."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -19,3 +20,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def simulator():
+    """The counters of `tools/cudasim`."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_name() != "cudasim":
+        pytest.skip("needs the simulated GPU")
+    return sys.modules["cudasim"]

@@ -1,6 +1,7 @@
 """Every private torch API that dy2st uses, so that a new release has one place to break.
 
-Those of DTensor and of the exporter are slow to import, and have a module each.
+Global switches and CUDA have a module each. So do DTensor and the exporter, which are
+slow to import.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -178,6 +179,7 @@ def autograd_observer() -> str | None:
 
 # Dispatch
 
+default_tensor_device = _C._get_default_device
 autocast_off = _C._DisableAutocast
 real_tensors = _C._DisableTorchDispatch
 any_autocast = _C._is_any_autocast_enabled
@@ -282,6 +284,7 @@ def composites_whole() -> AbstractContextManager[None]:
 
 _ABOVE_KERNELS = (
     _KeySet(_Key.AutogradFunctionality)
+    | _KeySet(_Key.AutogradOther)  # an absent bias carries this key
     | _KeySet(_Key.ADInplaceOrView)
     | _KeySet(_Key.AutocastCPU)
     | _KeySet(_Key.AutocastCUDA)
@@ -291,46 +294,6 @@ _ABOVE_KERNELS = (
 def kernels_only() -> AbstractContextManager[None]:
     """Skip autograd, view tracking, version counters and autocast."""
     return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
-
-
-_SWITCHES = (
-    _C._get_deterministic_algorithms,
-    _C._get_mkldnn_enabled,
-    _C._get_cudnn_enabled,
-    _C._get_cudnn_benchmark,
-    _C._get_cudnn_deterministic,
-    _C._get_flash_sdp_enabled,
-    _C._get_mem_efficient_sdp_enabled,
-    _C._get_math_sdp_enabled,
-    _C._get_cudnn_sdp_enabled,
-    _C._get_math_sdp_allow_fp16_bf16_reduction,
-    _C._get_cublas_allow_fp16_reduced_precision_reduction,
-    _C._get_cublas_allow_bf16_reduced_precision_reduction,
-    _C._get_cublas_allow_fp16_accumulation,
-)
-
-
-def kernel_switches() -> tuple[Any, ...]:
-    """The process-wide settings that select kernels."""
-    precisions = [_C._get_fp32_precision_getter("cuda", op) for op in ("matmul", "conv", "rnn")]
-    return (*[read() for read in _SWITCHES], *precisions, *_C._get_sdp_priority_order())
-
-
-# CUDA. CPU builds lack these functions.
-
-
-def clear_cublas_workspaces() -> None:
-    if clear := getattr(_C, "_cuda_clearCublasWorkspaces", None):
-        clear()
-
-
-def abandon_pool(device: int, pool: Any) -> None:
-    """Do the allocator's part of a `capture_end` that raised."""
-    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
-        try:
-            getattr(_C, name)(device, pool)
-        except (AttributeError, RuntimeError):
-            continue  # some releases have done this step themselves
 
 
 # Building against torch, and torch.compile's backends

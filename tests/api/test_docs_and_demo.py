@@ -22,6 +22,20 @@ def test_demo_replays_the_tiny_decoder():
     assert re.search(r"graphs +1 \(0 breaks, 0 fallbacks\)", done.stdout)
 
 
+def test_demo_names_a_device_that_is_not_there():
+    command = [sys.executable, ROOT / "examples" / "demo.py", "--device", "cuda:99"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "has no 'cuda:99', only cpu" in done.stderr
+
+
+@pytest.mark.gpu
+def test_demo_replays_cuda_graphs_and_gives_no_simulated_time(simulator):
+    command = [sys.executable, ROOT / "examples" / "demo.py", "--offline", "--device", "CUDA"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"replays +[1-9]\d* CUDA graph", done.stdout) and " ms" not in done.stdout
+
+
 PAGES = "api flags guide architecture debugging training".split()
 
 

@@ -42,8 +42,14 @@ def host(runtime):
 
 
 @pytest.fixture
-def double():
-    device = CpuDouble()
+def backend():
+    native.loader.settle()
+    return backends.resolve("cudagraph")
+
+
+@pytest.fixture
+def double(monkeypatch):
+    device = CpuDouble(monkeypatch)
     device.backend = ReplayBackend(lambda _: GraphDriver(device), forced=True)
     native.loader.settle()  # A runtime that arrives mid-test would cost a capture.
     return device

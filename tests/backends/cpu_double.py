@@ -11,9 +11,16 @@ from contextlib import contextmanager
 import torch
 
 from sot import private_torch
-from sot.backends.replay.driver import Refused
+from sot.backends.replay import graph_rules
+from sot.backends.replay.cuda_capture import generators_of
+from sot.backends.replay.graphs import CaptureFailed
+from sot.backends.replay.pools import Pool
+from sot.backends.replay.python_replay import kernel_function
 from sot.ir.plan import map_leaves, tensors_in
 
+_ONLY_ON_A_CPU = """mkldnn_rnn_layer mkldnn_rnn_layer_backward
+    _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward"""
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -50,8 +57,8 @@ def _run(op, args, kwargs, realise):
 
 
 class _Graph(private_torch.Interceptor):
-    def __init__(self, device, generators, own_pool):
-        self.pool = object() if own_pool else None
+    def __init__(self, device, generators, pool):
+        self.pool = pool
         self.device, self.tape, self.blocks, self.spoiled = device, [], [], None
         self.generators = [torch.default_generator, *generators]
 
@@ -98,37 +105,45 @@ class _Graph(private_torch.Interceptor):
                 result = _run(op, args, kwargs, _Address.tensor)
                 for address, tensor in zip(made, tensors_in(result), strict=False):
                     address.tensor().copy_(tensor)
+        return True
 
 
-class CpuDouble:
+class PlainDevice:
+    """What any device must provide, with ordinary tensors as the memory of its pools."""
+
     def __init__(self):
-        self.graphs = weakref.WeakSet()
-        self.captures = 0
         self.user_capture = False
         self.lock = threading.Lock()
-
-    def owns(self, device):
-        return device.type == "cpu"
+        self.pools = []
 
     def is_capturing(self):
         return self.user_capture
 
-    def warm_up(self, function):
-        return function()
+    def finish(self):
+        pass
 
-    def capture(self, function, generators, own_pool=False):
-        graph = _Graph(self, generators, own_pool)
-        try:
-            with graph:
-                result = function()
-        except RuntimeError:
-            if not graph.spoiled:
-                raise
-        if graph.spoiled:
-            raise Refused("capture-failed", graph.spoiled)
-        self.graphs.add(graph)
-        self.captures += 1
-        return graph, result
+    def lane(self):
+        return None
+
+    def pool(self, purpose):
+        for pool in filter(None, [reference() for reference in self.pools]):
+            if pool.is_open and pool.purpose == purpose and pool.lease() is None:
+                return pool
+        self.pools.append(weakref.ref(pool := Pool(purpose)))
+        return pool
+
+    def pools_beside(self):
+        return ()
+
+    def has_room(self, nbytes):
+        return True
+
+    def can_capture(self, plan):
+        return True
+
+    def allocate(self, buffers, pool):
+        with torch.inference_mode(False):
+            return [torch.empty(b.length, dtype=b.dtype, device=b.device) for b in buffers]
 
     @contextmanager
     def turn(self):
@@ -138,3 +153,37 @@ class CpuDouble:
         finally:
             if mine:
                 self.lock.release()
+
+
+class CpuDouble(PlainDevice):
+    def __init__(self, patch):
+        super().__init__()
+        self.graphs = weakref.WeakSet()
+        self.captures = 0
+        listed, more = graph_rules.is_listed, _ONLY_ON_A_CPU.split()
+        patch.setattr(
+            graph_rules, "is_listed", lambda op: listed(op) or graph_rules.stem(op) in more
+        )
+
+    def owns(self, device):
+        return device.type == "cpu"
+
+    def capture(self, plan, tensors, numbers, pool):
+        kernels, generators = kernel_function(plan), generators_of(plan, torch.default_generator)
+        graph, roots = self.record(lambda: kernels(tensors, numbers), generators, pool)
+        return graph, list(map(pool.window, roots))
+
+    def record(self, function, generators, pool):
+        graph = _Graph(self, generators, pool)
+        try:
+            with graph:
+                result = function()
+        except RuntimeError:
+            if not graph.spoiled:
+                raise
+        if graph.spoiled:
+            raise CaptureFailed(RuntimeError(graph.spoiled), None)
+        pool.nbytes += sum(block.nbytes() for block in graph.blocks)
+        self.graphs.add(graph)
+        self.captures += 1
+        return graph, result

@@ -46,6 +46,17 @@ def layer(x, w):
     return (x @ w).tanh() * 2 + x
 
 
+def randn(*size, device="cuda"):
+    return torch.randn(size, device=device)
+
+
+def hot(backend, function, *inputs):
+    run = backend(graph_of(function), [])
+    for _ in range(3):
+        run(*inputs)
+    return run
+
+
 def replays():
     return report.counters.replays
 

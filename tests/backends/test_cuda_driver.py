@@ -1,273 +1,340 @@
-"""The CUDA driver's call order and failure paths, against a mock of `torch.cuda`."""
+"""Captures on a GPU, real or simulated: their failures, and what they must leave alone."""
 
+import ctypes
 import gc
-import inspect
-import itertools
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hand_graphs import assert_identical, codes, compare, graph_of, hot, layer, randn, replays
 
-from sot import private_torch
-from sot.backends.replay import cuda
-from sot.backends.replay.driver import Refused
+from sot import report
+from sot.backends.replay import cuda, cuda_capture, cuda_runtime, graph_rules
 
-
-class Stream:
-    def __init__(self, mock, name):
-        self.mock, self.name = mock, name
-
-    def wait_stream(self, other):
-        self.mock.log.append(f"{self.name} waits for {other.name}")
+pytestmark = pytest.mark.gpu
 
 
-class Graph:
-    def __init__(self, mock):
-        self.mock, self.name = mock, f"graph{next(mock.graph_numbers)}"
-
-    def register_generator_state(self, generator):
-        self.mock.log.append("register")
-
-    def capture_begin(self, pool=None, capture_error_mode="global"):
-        mock = self.mock
-        assert capture_error_mode == "thread_local" and not mock.capturing
-        assert mock.current.name == "side" and mock.index == 1
-        assert not gc.isenabled() and not torch.is_inference_mode_enabled()
-        mock.capturing = True
-        mock.log.append(f"begin {self.name} in {pool}")
-
-    def capture_end(self):
-        self.mock.capturing = False
-        self.mock.log.append(f"end {self.name}")
-        if self.name == self.mock.failing_end:
-            raise RuntimeError("operation failed due to a previous error during capture")
-
-    def replay(self):
-        self.mock.log.append(f"replay {self.name} on {self.mock.current.name}")
-
-    def reset(self):
-        self.mock.log.append(f"reset {self.name}" + " during a capture" * self.mock.capturing)
+@pytest.fixture(params=["native", "python"])
+def either(request, backend, monkeypatch):
+    """The backend, with each way to capture."""
+    if request.param == "python":
+        monkeypatch.setattr(cuda_capture, "_runtime_for", lambda plan: None)
+    monkeypatch.setattr(cuda_capture, "_is_alone", lambda: request.param == "python")
+    return backend
 
 
-class MockCuda:
-    """Its public attributes replace those of `torch.cuda`."""
+def inject(monkeypatch, action):
+    """Run `action` at the end of each capture's kernels, which are then called from Python."""
+    build = cuda_capture.kernel_function
+    monkeypatch.setattr(cuda_capture, "_runtime_for", lambda plan: None)
+    monkeypatch.setattr(cuda_capture, "_is_alone", lambda: True)
 
-    def __init__(self):
-        self.log, self.capturing, self.failing_end = [], False, None
-        self.graph_numbers, self.pool_numbers = itertools.count(), itertools.count()
-        self.index, self.current, self.sync_mode = 0, Stream(self, "user"), 0
-        self.default_generators = (torch.Generator(), torch.Generator())
+    def kernel_function(plan):
+        return lambda *args: (build(plan)(*args), action())[0]
 
-    def CUDAGraph(self):
-        return Graph(self)
-
-    def Stream(self):
-        return Stream(self, "side")
-
-    def graph_pool_handle(self):
-        return f"pool{next(self.pool_numbers)}"
-
-    def current_device(self):
-        return self.index
-
-    def current_stream(self):
-        return self.current
-
-    def is_current_stream_capturing(self):
-        return self.capturing
-
-    def get_sync_debug_mode(self):
-        return self.sync_mode
-
-    def set_sync_debug_mode(self, debug_mode):
-        self.sync_mode = debug_mode
-
-    def empty_cache(self):
-        self.log.append("empty cache")
-
-    def stream(self, stream):
-        return self._setting("current", stream)
-
-    def device(self, device):
-        return self._setting("index", device)
-
-    @contextmanager
-    def _setting(self, name, value):
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
-
-    def assert_restored(self):
-        assert (self.index, self.current.name, self.sync_mode) == (0, "user", 0)
-        assert gc.isenabled() and not self.capturing
+    monkeypatch.setattr(cuda_capture, "kernel_function", kernel_function)
+    monkeypatch.setattr(cuda_capture, "_culprit", lambda *_: None)
 
 
-MOCKED = [n for n in dir(MockCuda()) if hasattr(torch.cuda, n) and not n.startswith("_")]
+def noisy(x):
+    return x.sin() + torch.rand_like(x)
 
 
-@pytest.fixture
-def mock(monkeypatch):
-    mock = MockCuda()
-    for name in MOCKED:
-        monkeypatch.setattr(torch.cuda, name, getattr(mock, name))
-    monkeypatch.setattr(private_torch, "clear_cublas_workspaces", lambda: mock.log.append("clear"))
-    monkeypatch.setattr(private_torch, "abandon_pool", lambda _, p: mock.log.append(f"abandon {p}"))
-    yield mock
-    mock.assert_restored()
+def assert_usable(backend):
+    assert gc.isenabled() and not torch.cuda.is_current_stream_capturing()
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.cuda.empty_cache()
+    torch.ones(4).pin_memory()
+    assert compare(backend, noisy, lambda _: (randn(4),)) == 4
 
 
-@pytest.fixture
-def device(mock):
-    return cuda.CudaDevice(1)
+# Failures
 
 
-def nothing():
-    pass
+def test_an_operator_that_fails_a_capture_splits_the_graph(either, monkeypatch):
+    def function(x):
+        for _ in range(2):
+            x = torch.normal(noisy(x), x.abs())  # it checks the deviation on the host
+        return x.cos()
+
+    monkeypatch.setattr(graph_rules, "is_listed", lambda op: True)
+    assert compare(either, function, lambda _: (randn(4),), calls=10) >= 3 * 4
+    assert codes() == {"capture-failed"}
+    assert all("aten.normal" in record.reason for record in report.counters.records)
+    assert_usable(either)
 
 
-def failing(error):
-    def function():
-        raise error
+def test_a_backward_that_fails_a_capture_costs_only_its_operator(either, monkeypatch):
+    failing, listed = torch.ops.aten.silu_backward.default, cuda_capture.capture
 
-    return function
+    def capture(graph, plan, *args):
+        if kernels := [kernel for kernel in plan.kernels if kernel.op is failing]:
+            raise cuda_capture.CaptureFailed(RuntimeError("injected"), kernels[0])
+        return listed(graph, plan, *args)
 
-
-def test_the_mock_has_torchs_signatures():
-    for name in ("capture_begin", "capture_end", "replay", "reset"):
-        real, mocked = (inspect.signature(getattr(c, name)) for c in (torch.cuda.CUDAGraph, Graph))
-        assert list(mocked.parameters) == list(real.parameters)[: len(mocked.parameters)]
-    public = {name for name in vars(MockCuda) if not name.startswith("_")} - {"assert_restored"}
-    assert public <= set(MOCKED)
-
-
-def test_the_order_of_a_capture(mock, device):
-    def kernels():
-        mock.log.append(f"kernels, syncs: {mock.sync_mode}")
-        return 7
-
-    with torch.inference_mode():
-        graph, result = device.capture(kernels, [torch.Generator(), mock.default_generators[1]])
-    with device.turn():
-        graph.replay()
-    assert result == 7
-    assert mock.log == [
-        *("side waits for user", "clear", "begin graph0 in pool0", "end graph0", "register"),
-        *("begin graph1 in pool0", "kernels, syncs: error", "end graph1", "clear"),
-        *("user waits for side", "replay graph1 on user"),
-    ]
+    monkeypatch.setattr(cuda_capture, "capture", capture)
+    graph = graph_of(lambda x: F.silu(x.sin().exp()).cos().tanh())
+    run = either(graph, [])
+    for _ in range(16):
+        x, before = randn(4).requires_grad_(), replays()
+        assert_identical(*[torch.autograd.grad(f(x)[0].sum(), x) for f in (run, graph)])
+    assert replays() - before == 4
 
 
-def test_warm_up_runs_once_on_the_side_stream(mock, device):
-    device.warm_up(lambda: mock.log.append(f"run on {mock.current.name} with {mock.index}"))
-    assert mock.log == ["side waits for user", "run on side with 0", "user waits for side"]
-    with pytest.raises(IndexError):
-        device.warm_up(failing(IndexError()))
-    assert mock.log[-1] == "user waits for side"
+def _caught_sync():
+    with pytest.raises(RuntimeError):
+        torch.cuda.synchronize()
 
 
-def test_the_pool_is_shared_and_goes_with_its_last_graph(mock, device):
-    first, second = device.capture(nothing, []), device.capture(nothing, [])
-    assert "begin graph2 in pool0" in mock.log
-    mock.log.clear()
-    del first, second
-    assert mock.log == ["reset graph1", "reset graph2", "reset graph0"]
-    device.capture(nothing, [])
-    assert "begin graph4 in pool1" in mock.log
+def _raise(error):
+    raise error
 
 
-def test_a_training_forward_has_a_pool_of_its_own(mock, device):
-    kept = [device.capture(nothing, [], own_pool) for own_pool in (False, True, True, False)]
-    begun = [line.split()[-1] for line in mock.log if line.startswith("begin")]
-    assert begun == ["pool0", "pool0", "pool1", "pool2", "pool0"]
-    del kept[1]
-    assert mock.log[-1] == "reset graph2"
+FAILURES = {
+    "an error": (lambda: _raise(RuntimeError("injected")), "capture-failed"),
+    "a sync": (torch.cuda.synchronize, "capture-failed"),
+    "a sync whose error is caught": (_caught_sync, "capture-failed"),
+    "no memory": (lambda: torch.empty(1 << 50, device="cuda"), "budget"),
+}
 
 
-def test_a_failure_ends_the_capture_and_retires_the_pool(mock, device):
-    kept = device.capture(nothing, [])
-    with pytest.raises(Refused, match="called a synchronizing"):
-        device.capture(failing(RuntimeError("called a synchronizing CUDA operation")), [])
-    assert mock.log[-3:] == ["end graph2", "clear", "user waits for side"]
-    mock.assert_restored()
-    device.capture(nothing, [])
-    assert "begin graph4 in pool1" in mock.log and kept
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_failed_capture_repeats_no_write_and_spoils_nothing(backend, monkeypatch, name):
+    x = randn(4, 4)
+    older, (action, code) = hot(backend, layer, x, x), FAILURES[name]
+    with monkeypatch.context() as patch:
+        inject(patch, action)
+        assert compare(backend, lambda x: noisy(x.add_(1)), lambda _: (randn(4),), 8) == 0
+    assert codes() == {code}
+    assert_usable(backend)
+    assert torch.equal(older(x, x)[0], layer(x, x))
 
 
-def test_an_end_that_raises_is_repaired(mock, device):
-    mock.failing_end = "graph1"
-    with pytest.raises(Refused, match="previous error"):
-        device.capture(nothing, [])
-    start = mock.log.index("end graph1") + 1
-    assert mock.log[start : start + 3] == ["abandon pool0", "begin graph2 in None", "end graph2"]
-    assert device.capture(nothing, []) is not None
+def test_one_failure_is_forgiven(backend, monkeypatch):
+    actions = iter([torch.cuda.synchronize])
+    inject(monkeypatch, lambda: next(actions, list)())
+    assert compare(backend, noisy, lambda _: (randn(4),)) == 3 and not codes()
 
 
-def test_an_interrupt_passes_through(mock, device):
-    with pytest.raises(KeyboardInterrupt):
-        device.capture(failing(KeyboardInterrupt()), [])
-    assert "end graph1" in mock.log
+def test_an_interrupt_passes_through(backend, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        inject(patch, lambda: _raise(KeyboardInterrupt()))
+        hot(backend, noisy, randn(4))
+    assert_usable(backend)
 
 
-@pytest.mark.parametrize("failures", [1, 2])
-def test_out_of_memory_is_retried_once(mock, device, failures):
-    attempts = []
-
-    def kernels():
-        attempts.append(None)
-        if len(attempts) <= failures:
-            raise torch.OutOfMemoryError
-
-    try:
-        succeeded = device.capture(kernels, []) is not None
-    except Refused:
-        succeeded = False
-    assert succeeded == (failures == 1)
-    assert len(attempts) == 2 and mock.log.count("empty cache") == 1
+def test_memory_that_a_kernel_keeps_is_not_left_in_a_pool(backend, monkeypatch):
+    kept = []
+    with monkeypatch.context() as patch:
+        inject(patch, lambda: kept.append(torch.empty(4, device="cuda")))
+        assert compare(backend, noisy, lambda _: (randn(4),)) == 0
+    kept[0].fill_(7)
+    assert_usable(backend)
+    assert kept[0].tolist() == [7] * 4
 
 
-def test_no_graph_dies_during_a_capture(mock, device):
-    held = [device.capture(nothing, [])]
-    kept = device.capture(held.clear, [])
-    assert mock.log[-2:] == ["user waits for side", "reset graph1"] and kept
+def test_a_graph_may_die_during_a_capture(backend, monkeypatch):
+    x = randn(4, 4)
+    held = [hot(backend, layer, x, x)]
+    inject(monkeypatch, lambda: (held.clear(), gc.collect()))
+    assert compare(backend, layer, lambda _: (randn(4, 4), x)) == 4 and not held
 
 
-def test_a_disabled_collector_stays_disabled(device):
+def test_a_disabled_collector_stays_disabled(either):
     gc.disable()
     try:
-        device.capture(nothing, [])
-        assert not gc.isenabled()
+        hot(either, noisy, randn(4))
+        assert replays() == 2 and not gc.isenabled()
     finally:
         gc.enable()
 
 
-def test_other_threads_do_not_wait_for_a_capture(mock, device):
-    seen = []
+def test_a_capture_in_inference_mode_leaves_draws_outside_it_working(either):
+    gc.collect()
+    with torch.inference_mode():
+        kept = hot(either, noisy, randn(4))
+    assert compare(either, noisy, lambda _: (randn(4),)) == 4 and kept
 
-    def meanwhile():
-        before = len(mock.log)
-        seen.extend([device.capture(nothing, []), device.warm_up(lambda: 1), mock.log[before:]])
 
-    def kernels():
-        (thread := threading.Thread(target=meanwhile)).start()
+# Other threads
+
+
+@contextmanager
+def beside(work):
+    errors, done, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def repeat():
+        while not done.is_set():
+            try:
+                work()
+            except RuntimeError as error:
+                errors.append(error)
+
+    sys.setswitchinterval(1e-4)
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        done.set()
         thread.join()
-
-    device.capture(kernels, [])
-    assert seen == [None, 1, []]
-
-
-def test_turns_exclude_each_other_and_order_streams(mock, device):
-    with device.turn() as first, device.turn() as second:
-        assert first and not second
-    for stream in [Stream(mock, "other")] * 2:
-        with mock.stream(stream), device.turn():
-            pass
-    assert mock.log == ["other waits for user"]
+        sys.setswitchinterval(interval)
+    assert not errors
 
 
-def test_a_device_owns_only_its_own_tensors(device):
-    owned = [device.owns(torch.device(name)) for name in ("cuda:1", "cuda:0", "cpu")]
-    assert owned == [True, False, False]
+WORK = {
+    "reads": lambda x: x.sum().item(),
+    "uploads": lambda x: torch.ones(4).cuda(),
+    "pins": lambda x: torch.ones(4).pin_memory().cuda(non_blocking=True),
+    "draws": torch.randn_like,
+    "synchronizes": lambda x: torch.cuda.synchronize(),
+    "empties the cache": lambda x: torch.cuda.empty_cache(),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_another_thread_does_not_notice_captures(backend, name):
+    weight, inputs = randn(8, 8), [randn(rows, 8) for rows in range(1, 21) for _ in range(4)]
+    run = backend(graph_of(lambda x, w: layer(layer(x, w), w)), [])
+    with beside(lambda: WORK[name](weight)):
+        got = [run(x, weight) for x in inputs]
+    assert_identical(got, [(layer(layer(x, weight), weight),) for x in inputs])
+    assert replays() >= 40 and not codes()
+
+
+def test_the_capturing_stream_is_none_of_torchs(backend):
+    own = cuda.device(torch.cuda.current_device())._side.cuda_stream
+    streams = [torch.cuda.Stream(priority=-p) for p in range(4) for _ in range(32)]
+    assert own not in [stream.cuda_stream for stream in streams]
+
+
+def test_no_capture_begins_while_a_thread_runs_outside_python(backend):
+    spin, x = ctypes.CDLL(None), randn(4)
+    lock = ctypes.byref(ctypes.c_int())
+    spin.pthread_spin_init(lock, 0), spin.pthread_spin_lock(lock)
+    (thread := threading.Thread(target=spin.pthread_spin_lock, args=(lock,))).start()
+    try:
+        time.sleep(0.05)
+        run = hot(backend, noisy, x)
+        assert replays() == 0 and codes() == {"threads"}
+    finally:
+        spin.pthread_spin_unlock(lock)
+        thread.join()
+    for _ in range(20):
+        run(x)
+    assert replays() > 0
+
+
+def test_without_the_runtime_only_a_lone_thread_captures():
+    script = """if True:
+        import threading, torch, sot, dy2st
+        run, x = dy2st.to_static(lambda x: x.sin() + 1, backend="cudagraph"), torch.ones(4).cuda()
+        done = threading.Event()
+        (thread := threading.Thread(target=done.wait)).start()
+        for finish in (list, lambda: (done.set(), thread.join())):
+            finish()
+            assert all(torch.equal(run(x), x.sin() + 1) for _ in range(40))
+            print(sot.stats().replays > 0, "threads" in [r.code for r in sot.stats().records])
+    """
+    start = "import os, tempfile; os.environ.update(CXX='none', MIN_GRAPH_SIZE='0'); "
+    start += "folder = tempfile.TemporaryDirectory(); os.environ['SOT_CACHE_DIR'] = folder.name\n"
+    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True)
+    assert done.stdout.split() == ["False", "True", "True", "True"], done.stderr
+
+
+@pytest.mark.parametrize("function", [layer, lambda x, w: F.conv2d(x, w).sin()])
+def test_a_thread_that_has_never_used_the_libraries_may_capture(backend, function):
+    x, graph = randn(4, 4, 4, 4), graph_of(function)
+    run = backend(graph, [])
+    run(x, x)
+    with ThreadPoolExecutor(1) as pool:
+        got = [pool.submit(run, x, x).result() for _ in range(3)]
+    assert_identical(got, [graph(x, x) for _ in got])
+    assert replays() >= 2 and not codes()
+
+
+def test_a_call_does_not_wait_for_another_threads_turn(backend):
+    x = randn(4, 4)
+    run = hot(backend, layer, x, x)
+    with cuda.device(x.device.index).turn():
+        assert torch.equal(run(x, x)[0], layer(x, x)) and replays() == 2
+
+
+# The program's own graphs and streams
+
+
+def _own_graph(function, stream):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        result = function()
+    return graph, result
+
+
+def test_the_programs_older_graph_keeps_its_workspace(either):
+    x, stream = randn(64, 64), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        want = x @ x
+    theirs, y = _own_graph(lambda: x @ x, stream)
+    torch.cuda.synchronize()
+    hot(either, layer, x, x)
+    gc.collect()
+    torch.cuda.empty_cache()
+    theirs.replay()
+    assert torch.equal(y, want)
+
+
+def test_a_graph_survives_the_clearing_of_all_workspaces(either):
+    x = randn(64, 64)
+    run = hot(either, lambda x, w: F.linear(x @ w, w, w[0]), x, x)
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile's reduce-overhead does
+    torch.cuda.empty_cache()
+    assert torch.equal(run(x, x)[0], F.linear(x @ x, x, x[0])) and replays() == 3
+
+
+def test_a_graph_may_die_during_the_programs_capture(backend):
+    x = randn(4, 4)
+    held = [hot(backend, layer, x, x)]
+    theirs, y = _own_graph(lambda: (held.clear(), gc.collect(), x.sin())[-1], torch.cuda.Stream())
+    theirs.replay()
+    assert torch.equal(y, x.sin())
+
+
+def test_a_stream_is_left_alone_after_the_call_that_named_it(backend):
+    x, stream, theirs = randn(4, 4), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    run = hot(backend, layer, x, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run(x, x)
+        theirs.capture_begin(capture_error_mode="relaxed")
+        x.sin()
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            (y,) = run(x, x)
+        theirs.capture_end()
+    assert torch.equal(y, layer(x, x)) and replays() == 4
+
+
+def test_calls_on_several_streams_do_not_race(backend, simulator):
+    def function(x, w, rate):
+        return layer(x, w) * rate
+
+    x, weight = randn(64, 64), torch.nn.Parameter(randn(64, 64))
+    run, streams = backend(graph_of(function), []), [cuda_runtime.new_stream(0) for _ in range(3)]
+    torch.cuda.synchronize()
+    with simulator.counting() as counts:
+        for turn in range(36):
+            with torch.cuda.stream(streams[turn % 3]), torch.set_grad_enabled(turn < 24):
+                (y,) = run(x, weight, turn + 0.5)
+                if y.requires_grad:
+                    torch.autograd.grad(y.sum(), weight)
+        del run, y
+        gc.collect()
+        for stream in (*streams, None):
+            with torch.cuda.stream(stream):
+                kept = [torch.zeros(n, device="cuda") for n in (1, 4096) for _ in range(16)]
+    torch.cuda.synchronize()
+    assert kept and counts["graph_launches"] > 40 and not counts["races"]

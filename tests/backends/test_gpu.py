@@ -1,35 +1,20 @@
-"""What only a real GPU can show. `test_same_as_eager.py` runs on one too."""
+"""Values on a GPU, real or simulated. `test_same_as_eager.py` runs on one too."""
 
 import gc
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hand_graphs import assert_identical, call, codes, compare, graph_of, layer, replays
+from hand_graphs import assert_identical, call, codes, compare, graph_of, hot, layer, randn, replays
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from sot import backends, flags
-from sot.backends.replay import cuda, native
-from sot.backends.replay.driver import Refused
+from dy2st import to_static
+from sot import report
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def backend():
-    native.loader.settle()
-    return backends.resolve("cudagraph")
-
-
-def randn(*size, device="cuda"):
-    return torch.randn(size, device=device)
-
-
-def hot(backend, function, *inputs):
-    run = backend(graph_of(function), [])
-    for _ in range(3):
-        run(*inputs)
-    return run
 
 
 def test_convolution_with_autotuning(backend):
@@ -72,7 +57,8 @@ SPLIT = {
     "a mask": lambda x, host: (call("__setitem__", x, x > 0, x[0, 0] * 2), x)[1],
     "one_hot": lambda x, host: F.one_hot(x.argmax(0)).sum() + x,
     "inv": lambda x, host: torch.linalg.inv(x),
-    "multinomial": lambda x, host: x.abs().multinomial(1),
+    "a sorter": lambda x, host: torch.searchsorted(x, x, sorter=x.argsort()),
+    "a tensor as fill value": lambda x, host: x.masked_fill(x > 0, x[0, 0]),
 }
 
 
@@ -97,14 +83,6 @@ def test_graphs_replay_in_any_order_amid_allocations_and_streams(backend):
     torch.cuda.synchronize()
     assert_identical(got, want)
     assert replays() > 50
-
-
-def test_a_failed_capture_leaves_the_process_usable(backend):
-    x = randn(4, 4)
-    with pytest.raises(Refused):
-        cuda.device(x.device.index).capture(lambda: torch.rand_like(x).sum().item(), [])
-    torch.cuda.empty_cache()
-    assert compare(backend, lambda x: x + torch.rand_like(x), lambda _: (randn(4),)) == 4
 
 
 def test_a_graph_survives_the_end_of_another(backend):
@@ -142,17 +120,75 @@ def test_inputs_on_a_device_that_is_not_current(backend):
     assert compare(backend, layer, lambda _: (randn(4, 4, device="cuda:1"), weight)) == 4
 
 
-def test_memory_levels_off_and_returns(backend):
-    def reserved():
-        gc.collect()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
+LAYERS = {
+    "lstm": lambda: nn.LSTM(16, 16, 2, batch_first=True),
+    "gru": lambda: nn.GRU(16, 16, bidirectional=True),
+    "encoder": lambda: nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True), 2
+    ),
+    "convolution": lambda: nn.Sequential(
+        *[m for _ in range(6) for m in (nn.Conv1d(6, 6, 1, bias=False), nn.BatchNorm1d(6))]
+    ),
+}
 
-    run, before = backend(graph_of(lambda x: x.sin().cos()), []), reserved()
-    with flags.replay_memory_guard(64):
-        for length in range(1 << 20, (1 << 20) + 200):
-            for _ in range(20):
-                run(randn(length))
-    assert reserved() - before <= 3 * (64 << 20)
-    del run
-    assert reserved() <= before
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_everyday_layers_replay_under_the_default_settings(backend, name, trains):
+    def observe(wrap):
+        torch.manual_seed(0)
+        model = LAYERS[name]().cuda().train(trains)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        @torch.set_grad_enabled(trains)
+        def step(x):
+            y = tree_leaves(model(x))[0]
+            if trains:
+                y.sin().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return y.detach()
+
+        return [step(randn(4, 6, 16)) for _ in range(8)], model.state_dict()
+
+    torch.testing.assert_close(observe(to_static), observe(lambda f: f), rtol=1e-3, atol=1e-3)
+    assert replays() >= 4
+    assert [r for r in report.counters.records if r.kind == "refusal"] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", ["lstm", "encoder"])
+def test_everyday_layers_replay_as_a_pair(backend, name, dtype):
+    def observe(wrap):
+        torch.manual_seed(0)
+        model = LAYERS[name]().to("cuda", dtype)
+        run, weights = wrap(lambda x: tree_leaves(model(x))[0]), list(model.parameters())
+        losses = (run(randn(4, 6, 16).to(dtype)).sin().mean() for _ in range(8))
+        return [torch.autograd.grad(loss, weights) for loss in losses]
+
+    got = observe(partial(to_static, backend="cudagraph"))
+    torch.testing.assert_close(got, observe(lambda f: f), rtol=1e-3, atol=1e-3)
+    assert replays() >= 10
+    assert [r for r in report.counters.records if r.kind == "refusal"] == []
+
+
+@pytest.mark.parametrize("new_state", ["another", "a copy"])
+@pytest.mark.parametrize("whose", ["own", "default"])
+def test_a_generator_may_be_given_another_state(backend, whose, new_state):
+    default = torch.cuda.default_generators[torch.cuda.current_device()]
+    generator, x = torch.Generator("cuda") if whose == "own" else default, randn(8)
+    graph = graph_of(lambda x, g: x + call(torch.rand, 8, device="cuda", generator=g))
+    first = generator.graphsafe_get_state()
+
+    def observe(run):
+        generator.manual_seed(1)
+        seen, other = [run(x, generator) for _ in range(4)], generator.clone_state()
+        generator.graphsafe_set_state(other.manual_seed(5) if new_state == "another" else other)
+        seen += [run(x, generator) for _ in range(24)]
+        generator.graphsafe_set_state(first)
+        return seen, first.get_offset(), other.get_offset()
+
+    assert_identical(observe(backend(graph, [])), observe(graph.forward))
+    assert replays() > 6

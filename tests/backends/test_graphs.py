@@ -6,16 +6,16 @@ import pytest
 import torch
 from hand_graphs import assert_identical, codes, compare, graph_of, layer, replays
 
-from sot.backends.replay.driver import Refused
-from sot.backends.replay.graphs import GraphDriver
+from sot.backends.replay.graphs import CaptureFailed, GraphDriver
 from sot.backends.replay.layer import ReplayBackend
 
 
 def test_the_double_has_the_hazards(double):
     x, other = torch.ones(2), torch.ones(2)
-    first, y = double.capture(lambda: x.add_(1) * 2, [])
+    pool = double.pool(None)
+    first, y = double.record(lambda: x.add_(1) * 2, [], pool)
     assert y.isnan().all() and x.tolist() == [1, 1]
-    second, z = double.capture(lambda: other + 1, [])
+    second, z = double.record(lambda: other + 1, [], pool)
     with double.turn():
         first.replay()
         assert y.tolist() == [4, 4]
@@ -25,8 +25,8 @@ def test_the_double_has_the_hazards(double):
         with pytest.raises(AssertionError, match="illegal memory access"):
             first.replay()
     for forbidden in (x.sum().item, x.nonzero, lambda: torch.rand(1, generator=torch.Generator())):
-        with pytest.raises(Refused):
-            double.capture(forbidden, [])
+        with pytest.raises(CaptureFailed):
+            double.record(forbidden, [], pool)
 
 
 def test_new_inputs_and_updated_weights_need_no_new_capture(double):
@@ -63,6 +63,37 @@ def test_weights_that_keep_moving_become_copied_inputs(double):
         for _ in range(3):
             assert_identical(run(x, weight), graph(x, weight))
     assert double.captures <= 4 and codes() == {"moving-input"}
+
+
+def test_data_behind_an_attribute_is_copied_and_parameters_are_not(double):
+    graph, x = graph_of(lambda w, w1: layer(w, w1)), [torch.randn(4, 4) for _ in range(30)]
+    weights = [torch.nn.Parameter(torch.randn(4, 4), False) for _ in range(6)]
+    run = double.backend(graph, [])
+    for turn in range(90):
+        inputs = x[turn % 30], weights[turn % 6]
+        assert_identical(run(*inputs), graph(*inputs))
+    assert len(double.graphs) == 6 and double.captures == 7 and codes() == {"moving-input"}
+
+
+def test_bound_inputs_on_one_storage_may_be_written(double):
+    flat = torch.zeros(8)
+
+    def inputs(turn):
+        return torch.randn(4), *flat.fill_(turn).chunk(2)
+
+    assert compare(double.backend, lambda x, w, w1: w.add_(x) * w1.mul_(2), inputs) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.uint64, torch.complex64, torch.float8_e5m2])
+def test_tensors_of_any_dtype_pass_through_a_graph(double, dtype):
+    graph = graph_of(lambda x, y: (x.clone(), y.clone()))
+    run = double.backend(graph, [])
+    for turn in range(4):
+        inputs = torch.full((4,), turn).to(dtype), torch.full((4,), turn + 1).to(dtype)
+        assert [y.view(torch.uint8).tolist() for y in run(*inputs)] == [
+            x.view(torch.uint8).tolist() for x in inputs
+        ]
+    assert replays() == 3
 
 
 def test_graphs_share_the_pool_in_any_order(double):
@@ -114,16 +145,16 @@ def test_a_contended_call_runs_eagerly(double):
     assert replays() == 1
 
 
-def test_a_failed_capture_is_tried_once_and_repeats_no_write(double, monkeypatch):
+def test_a_failed_capture_is_tried_twice_and_repeats_no_write(double, monkeypatch):
     attempts = []
 
-    def fail(function, generators, own_pool):
+    def fail(*_):
         attempts.append(None)
-        raise Refused("capture-failed", "it did")
+        raise CaptureFailed(RuntimeError("it did"), None)
 
     monkeypatch.setattr(double, "capture", fail)
     assert compare(double.backend, lambda x: x.add_(1) * 2, lambda _: (torch.randn(4),), 40) == 0
-    assert len(attempts) == 1 and codes() == {"capture-failed"}
+    assert len(attempts) == 2 and codes() == {"capture-failed"}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def either(request):
 
 
 def program_of(function, *inputs):
-    recorder = Recorder(Subgraph.whole(graph_of(function)), inputs, set(), HostDriver())
+    recorder = Recorder(Subgraph.whole(graph_of(function)), inputs, set(), HostDriver(), {})
     recorder.run()
     return host_program.lower(recorder.plan)
 

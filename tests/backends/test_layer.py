@@ -95,12 +95,12 @@ def test_memory_stays_within_the_budget(double):
     gc.collect()
     run = double.backend(graph_of(lambda x: x.sin() + 1), [])
     with flags.replay_memory_guard(1):
-        for length in range(30_000, 30_006):
+        for length in range(50_000, 80_000, 5_000):
             before, x = replays(), torch.ones(length)
             for _ in range(20):
                 run(x)
             assert replays() > before
-            assert budget.in_use() <= 1 << 20 and len(double.graphs) <= 2
+            assert 8 * length < budget.in_use() <= 1 << 20 and len(double.graphs) <= 2
 
 
 def test_a_budget_of_nothing_means_no_replays(host):

@@ -1,46 +1,39 @@
 """Partitioning around what a CUDA graph cannot hold, with `meta` as the accelerator."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_double import PlainDevice
 from hand_graphs import call, compare
 
 from sot import private_torch, report
 from sot.backends.replay import graph_rules, rules
 from sot.backends.replay.graphs import GraphDriver
 from sot.backends.replay.layer import ReplayBackend
+from sot.backends.replay.python_replay import kernel_function
 
 
-class MetaDevice(private_torch.Interceptor):
+class MetaDevice(PlainDevice, private_torch.Interceptor):
     """Lists the kernels of each capture."""
 
     def __init__(self):
+        super().__init__()
         self.captured = []
 
     def owns(self, device):
         return device.type == "meta"
-
-    def is_capturing(self):
-        return False
-
-    def warm_up(self, function):
-        return function()
-
-    def turn(self):
-        return nullcontext(True)
 
     def intercept(self, op, args, kwargs):
         if not op.is_view:
             self.captured[-1].append(rules.operator_name(op))
         return op(*args, **kwargs)
 
-    def capture(self, function, generators, own_pool):
+    def capture(self, plan, tensors, numbers, pool):
         self.captured.append([])
         with self:
-            return SimpleNamespace(replay=lambda: None), function()
+            return SimpleNamespace(replay=lambda: True), kernel_function(plan)(tensors, numbers)
 
 
 def captures(middle):
@@ -63,7 +56,7 @@ def _assigned(x, index, value):
 
 def _attention_for_training(x):
     heads, op = x[None, None], torch.ops.aten._scaled_dot_product_efficient_attention.default
-    return call(op, heads, heads, heads, None, True)[0]
+    return call(op, heads, heads, heads, None, True, 0.5)[0]
 
 
 library = torch.library.Library("dy2st_partition", "DEF")
@@ -75,10 +68,12 @@ UNCAPTURABLE = {
     "a copy from the host": ("device", lambda x, mask, host, f: x.copy_(host)),
     "a list as index": ("outside-tensor", lambda x, mask, host, f: x[[0, 2]]),
     "a write through a mask": ("host-read", lambda x, m, host, f: x.index_put_((m,), x[0, 0])),
-    "a tensor as fill value": ("host-read", lambda x, mask, host, f: x.masked_fill(mask, x[0, 0])),
-    "a checked deviation": ("host-read", lambda x, mask, host, f: torch.normal(x, x)),
+    "a tensor as fill value": (
+        "uncapturable",
+        lambda x, mask, host, f: x.masked_fill(mask, x[0, 0]),
+    ),
+    "a checked deviation": ("uncapturable", lambda x, mask, host, f: torch.normal(x, x)),
     "a checked factorisation": ("uncapturable", lambda x, mask, host, f: torch.linalg.inv(x)),
-    "sampling": ("uncapturable", lambda x, mask, host, f: x.multinomial(1)),
     "a custom operator": ("unknown-operator", lambda x, *_: torch.ops.dy2st_partition.twice(x)),
     "a saved seed": ("uncapturable", lambda x, *_: _attention_for_training(x)),
     "a changing bound": ("changing-float", lambda x, mask, host, f: x.clamp(max=f)),
@@ -99,6 +94,7 @@ CAPTURABLE = {
     "a changing factor": lambda x, mask, host, f: x * (1 - f),
     "a changing divisor": lambda x, mask, host, f: x / f,
     "a changing step size": lambda x, mask, host, f: x.addcdiv(x, x, value=f).add_(x, alpha=-f),
+    "sampling": lambda x, mask, host, f: x.multinomial(1),
     "a slice assignment": lambda x, mask, host, f: _assigned(x, slice(2), x[2:]),
     "a norm and dropout": lambda x, mask, host, f: F.dropout(F.layer_norm(x, (4,))),
 }
@@ -118,5 +114,8 @@ def test_work_on_the_host_stays_outside():
 
 
 def test_the_tables_name_real_operators():
-    listed = graph_rules.CAPTURABLE | rules.CHANGES_STORAGE | rules.RETURN_SIZES | rules.KEPT_WHOLE
+    stems = {name for name in graph_rules.LISTED if not name.startswith("-")}
+    forms = ("{}", "{}_", "_foreach_{}")
+    assert [n for n in stems if not any(hasattr(torch.ops.aten, f.format(n)) for f in forms)] == []
+    listed = rules.RETURN_PARTS | rules.CHANGES_STORAGE | rules.RETURN_SIZES | rules.KEPT_WHOLE
     assert [name for name in listed if not hasattr(torch.ops.aten, name)] == []

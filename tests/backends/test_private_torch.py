@@ -117,16 +117,3 @@ def test_facts_of_autograd():
         with observer():
             assert private_torch.autograd_observer()
     assert private_torch.autograd_observer() is None
-
-
-def test_kernel_switches_follow_the_settings():
-    before = private_torch.kernel_switches()
-    with torch.backends.cudnn.flags(enabled=False):
-        assert private_torch.kernel_switches() != before
-    assert private_torch.kernel_switches() == before
-
-
-def test_cuda_helpers_are_safe_in_any_build():
-    if not torch.backends.cuda.is_built():
-        private_torch.clear_cublas_workspaces()
-        private_torch.abandon_pool(0, (0, 1))

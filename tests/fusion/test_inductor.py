@@ -67,8 +67,8 @@ def exercise(run, turns=20):
 
 
 def set_winner(monkeypatch, inductor):
-    """Replace the clock. The race begins with the replay, and reads the clock twice a call."""
-    ticks = itertools.accumulate(itertools.cycle([0, 2, 0, 1 if inductor else 3]))
+    """Replace the clock. The race begins with Inductor, and reads the clock twice a call."""
+    ticks = itertools.accumulate(itertools.cycle([0, 1 if inductor else 3, 0, 2]))
     monkeypatch.setattr(tiers.TieredReplay, "_now", lambda _: next(ticks))
 
 
@@ -97,7 +97,7 @@ def test_compiled_code_is_captured_into_a_device_graph(calls, monkeypatch):
     from cpu_double import CpuDouble
 
     set_winner(monkeypatch, inductor=True)
-    driver = tiers.TieredDriver(GraphDriver(CpuDouble()))
+    driver = tiers.TieredDriver(GraphDriver(CpuDouble(monkeypatch)))
     assert not exercise(to_static(model, backend=ReplayBackend(lambda _: driver, forced=True)))
     assert calls
 

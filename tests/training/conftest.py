@@ -30,8 +30,8 @@ def host():
 
 
 @pytest.fixture
-def double():
-    gpu = CpuDouble()
+def double(monkeypatch):
+    gpu = CpuDouble(monkeypatch)
     backend = ReplayBackend(lambda _: GraphDriver(gpu), forced=True)
     return SimpleNamespace(backend=backend, device="cpu", gpu=gpu)
 

@@ -9,7 +9,8 @@ from training_scenarios import SCENARIOS, check
 
 from sot import private_torch
 from sot.backends.replay import graph_rules, graphs, pairs, recorder, rules
-from sot.backends.replay.graphs import GraphReplay
+from sot.backends.replay.bindings import Bindings
+from sot.backends.replay.pools import Pool
 from sot.ir.subgraph import to_function
 
 BUGS = {}
@@ -29,31 +30,24 @@ WRONG, NAN, REFUSED = "not (equal|close)", "nan", "capture-failed"
 
 @bug("accumulation", WRONG)
 def no_output_clone(patch, gpu):
-    clone = graphs._clones
-    patch.setattr(graphs, "_clones", lambda t: t if torch.is_grad_enabled() else clone(t))
+    clone = graphs._room_for
+    patch.setattr(graphs, "_room_for", lambda t: t if torch.is_grad_enabled() else clone(t))
 
 
 @bug("kept_gradients", WRONG)
 def no_gradient_clone(patch, gpu):
-    clone = graphs._clones
-    patch.setattr(graphs, "_clones", lambda t: clone(t) if torch.is_grad_enabled() else t)
+    clone = graphs._room_for
+    patch.setattr(graphs, "_room_for", lambda t: clone(t) if torch.is_grad_enabled() else t)
 
 
 @bug("several_forwards", WRONG)
 def no_lease(patch, gpu):
-    def first(self, tensors):
-        return self._captures.get(self._addresses(tensors), [None])[0]
-
-    patch.setattr(GraphReplay, "_free_capture", first)
+    patch.setattr(Pool, "lease", property(lambda _: lambda: None, lambda *_: None), raising=False)
 
 
 @bug("replay_changes_a_saved_tensor", WRONG)
 def no_copy_back(patch, gpu):
-    def replay(original, self, *args):
-        self._written = set()
-        return original(self, *args)
-
-    around(patch, GraphReplay, "_replay", replay)
+    around(patch, graphs._Capture, "__init__", lambda original, *args: original(*args[:-1], []))
 
 
 @bug("replay_changes_a_saved_tensor", WRONG)
@@ -67,7 +61,7 @@ def an_extra_warm_up_run(patch, gpu):
 
 @bug("replaced_weights", WRONG)
 def a_stale_parameter_address(patch, gpu):
-    patch.setattr(GraphReplay, "_addresses", lambda self, tensors: ())
+    patch.setattr(Bindings, "addresses", lambda self, tensors: ())
 
 
 @bug("accumulation", REFUSED)
@@ -80,7 +74,7 @@ def a_caught_item_in_capture(patch, gpu):
 
         return original(reading, *args)
 
-    around(patch, gpu, "capture", capture)
+    around(patch, gpu, "record", capture)
 
 
 @bug("host_reads", REFUSED)
@@ -91,14 +85,14 @@ def masks_and_unique_in_capture(patch, gpu):
 
 @bug("own_generator", REFUSED)
 def an_unregistered_generator(patch, gpu):
-    patch.setattr(graphs, "_generators", lambda plan: [])
+    around(patch, gpu, "record", lambda original, kernels, _, pool: original(kernels, [], pool))
 
 
 @bug("accumulation", NAN)
 def no_replay_after_capture(patch, gpu):
     def capture(original, *args):
         graph, result = original(*args)
-        calls = iter([lambda: None])
+        calls = iter([lambda: True])
         return SimpleNamespace(replay=lambda: next(calls, graph.replay)()), result
 
     around(patch, gpu, "capture", capture)
@@ -118,7 +112,8 @@ def backward_recycles_activations(patch, gpu):
 
 @bug("two_models_in_any_order", NAN)
 def pairs_share_a_pool(patch, gpu):
-    around(patch, gpu, "capture", lambda original, *args: original(*args[:2], False))
+    shared = Pool()
+    around(patch, gpu, "record", lambda original, *args: original(*args[:2], shared))
 
 
 @bug("autocast_with_a_scaler", WRONG)
@@ -128,7 +123,7 @@ def a_cached_autocast_weight(patch, gpu):
 
 @bug("inference_then_training", "restart")
 def a_buffer_made_in_inference_mode(patch, gpu):
-    patch.setattr(graphs, "_allocate", torch.inference_mode()(graphs._allocate))
+    patch.setattr(Pool, "window", torch.inference_mode()(lambda _, t: t.new_empty(0).set_(t)))
     patch.setattr(private_torch, "kernels_only", torch.no_grad)  # it skips torch's check
 
 

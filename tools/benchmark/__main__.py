@@ -44,6 +44,8 @@ def main(arguments: list[str] | None = None) -> int:
 
         print(tensor_parallel.table(max(args.rounds, 1)))
         return 0
+    if args.device == "cuda" and torch.cuda.get_device_name() == "cudasim":
+        parser.error("a simulated device has no time to measure")
     listed = [workload for suite in args.suites for workload in SUITES[suite]]
     workloads = [w for w in listed if any(word in w.name for word in args.k.split(","))]
     if not workloads or args.rounds < 1:

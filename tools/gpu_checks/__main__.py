@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from . import one
+from .rig import is_simulated
 
 _LONGEST_CHECK = 90
 _LEAST_BENCHMARK = 20
@@ -37,6 +38,8 @@ def _isolated(number: int, device: str, seconds: float) -> tuple[str, str]:
 
 
 def _benchmark(device: str, out: Path, seconds: float) -> tuple[bool, str]:
+    if is_simulated(device):
+        return True, "# Benchmark\n\nA simulated device has no time.\n"
     if seconds < _LEAST_BENCHMARK:
         return True, "# Benchmark\n\nNo time was left for it.\n"
     options = f"{_BENCHMARK} --contestants {_CONTESTANTS[device]} --device {device}".split()

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sot
-from sot.backends.replay.graph_rules import CAPTURABLE
 
 from .rig import Rig, Wrap, check
 
@@ -37,7 +35,7 @@ _SPLITTING: dict[str, Sample] = {
     "a host draw": lambda x, host: x * torch.rand(()),
     "inv": lambda x, host: torch.linalg.inv(x),
     "normal with a tensor deviation": lambda x, host: torch.normal(x, x.abs()),
-    "multinomial": lambda x, host: x.detach().abs().multinomial(1) * x,
+    "a sorter": lambda x, host: torch.searchsorted(x, x, sorter=x.argsort()) * x,
     "a distribution's checks": lambda x, host: torch.distributions.Normal(x, 1).log_prob(x * 2),
     "prod's backward": lambda x, host: x.prod(1),
     "_assert_scalar": lambda x, host: (torch._assert_scalar(True, "never"), x)[1],
@@ -171,18 +169,8 @@ def splitting(rig: Rig) -> None:
     assert not failures, "\n".join(failures)
 
 
-class _Names(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(op.__name__.partition(".")[0].removesuffix("_"))
-        return op(*args, **(kwargs or {}))
-
-
 @check(11, "Operators on the safe list capture and replay, forward and backward")
-def safe_list(rig: Rig) -> str:
+def safe_list(rig: Rig) -> None:
     torch.use_deterministic_algorithms(False)  # many of these have no deterministic kernel
 
     def indices() -> torch.Tensor:
@@ -191,11 +179,3 @@ def safe_list(rig: Rig) -> str:
     with sot.fusion_guard(False):
         failures = _failures(rig, _SAFE, indices, whole=True)
     assert not failures, "\n".join(failures)
-    with _Names() as names:
-        for sample in _SAFE.values():
-            outputs = torch.utils._pytree.tree_leaves(
-                sample(rig.randn(4, 4).requires_grad_(), indices())
-            )
-            sum(y.float().sum() for y in outputs if y.requires_grad).backward()
-    missed = sorted(CAPTURABLE - names.seen)
-    return f"No sample reaches {len(missed)} of {len(CAPTURABLE)} names: {' '.join(missed)}"

@@ -1,19 +1,26 @@
 """Threads, streams, failed captures, other people's graphs, other devices, and memory."""
 
 import contextlib
+import functools
 import gc
+import itertools
+import statistics
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import sot
+from sot.backends.replay import graph_rules, native
 
-from .rig import Rig, Wrap, check, gradients
+from .rig import Rig, Skipped, Wrap, check, gradients, is_simulated
 
 
 def _layer(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -72,16 +79,14 @@ def failed_capture(rig: Rig) -> None:
     rig.same(lambda wrap: list(map(wrap(lambda x: scaled(x.sin()).cos()), rig.randn(6, 9))))
     if rig.device != "cuda":
         return
-    from sot.backends.replay import cuda
-    from sot.backends.replay.driver import Refused
 
-    x, device = rig.randn(4), cuda.device(torch.cuda.current_device())
-    # The first is stopped before it reaches CUDA. The second gets through, and spoils the capture.
-    for read in (lambda: torch.rand_like(x).sum().item(), torch.cuda.synchronize):
-        with contextlib.suppress(Refused):
-            device.capture(read, [], False)
-            raise AssertionError("a capture survived a synchronisation")
-        _stays_usable(rig)
+    def reads_inside(x: torch.Tensor) -> torch.Tensor:
+        return torch.normal(x.sin() + torch.rand_like(x), x.abs()).cos()
+
+    with mock.patch.object(graph_rules, "is_listed", lambda op: True):
+        rig.same(lambda wrap: list(map(wrap(reads_inside), rig.randn(12, 8))), may_fail=True)
+    assert "capture-failed" in [record.code for record in sot.stats().records]
+    _stays_usable(rig)
 
 
 @check(15, "Out of memory during a capture, and a graph that dies in a reference cycle")
@@ -205,6 +210,8 @@ def _chain(x: torch.Tensor, length: int) -> torch.Tensor:
 @check(20, "Eager against replay, by kernels and by bytes copied")
 def thresholds(rig: Rig) -> str:
     torch.use_deterministic_algorithms(False)
+    if is_simulated(rig.device):
+        raise Skipped("a simulated device has no time")
 
     def seconds(run: Any, calls: int, *inputs: Any) -> float:
         start = time.perf_counter()
@@ -227,3 +234,47 @@ def thresholds(rig: Rig) -> str:
                 f"{length:7}{count >> 8:9}{eager:10.1f}{replay:11.1f}{capture * 1e3:12.1f}"
             )
     return "\n".join(lines)
+
+
+@check(21, "A thread draws and synchronizes beside three hundred captures")
+def bystander(rig: Rig) -> str:
+    rig.needs_gpus()
+    weight, done, errors, pauses = rig.randn(8, 8), threading.Event(), [], [0.0]
+
+    def work() -> None:
+        for action in itertools.cycle((lambda: torch.randn_like(weight), torch.cuda.synchronize)):
+            if done.is_set():
+                return
+            try:
+                action()
+            except RuntimeError as error:
+                errors.append(error)
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        result = capture(*args)
+        pauses.append(time.perf_counter() - start)
+        return result
+
+    runtime, before = native.loader.module, sot.stats().replays
+    if runtime is None:
+        raise Skipped("needs the native runtime")
+    capture = runtime.capture
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(runtime, "capture", timed):
+        pool.submit(work)
+        try:
+            for _ in range(6):
+                sot.OpcodeExecutorCache().clear()
+                run = rig.wrap(lambda x: functools.reduce(_layer, [weight] * 25, x))
+                for rows in range(2, 52):
+                    for _ in range(4):
+                        run(torch.ones(rows, 8, device="cuda"))
+        finally:
+            done.set()
+    remark = f"{len(errors)} errors in the other thread, beside {len(pauses) - 1} captures"
+    assert not errors and len(pauses) > 250 and sot.stats().replays > before, remark
+    if not is_simulated(rig.device):
+        median, longest = statistics.median(pauses) * 1e3, max(pauses) * 1e3
+        remark += f"; 100 kernels held the GIL for {median:.1f} ms, and at most {longest:.1f} ms"
+    return remark

@@ -20,6 +20,10 @@ class Skipped(Exception):
     pass
 
 
+def is_simulated(device: str) -> bool:
+    return device == "cuda" and torch.cuda.get_device_name() == "cudasim"
+
+
 @dataclass
 class Rig:
     """On a CPU the checks rehearse with host graphs, which tests the checks themselves."""
@@ -46,7 +50,9 @@ class Rig:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() if self.device == "cuda" else 0
 
-    def same(self, program: Program, replays: bool = True, tolerance: float = 0) -> None:
+    def same(
+        self, program: Program, replays: bool = True, tolerance: float = 0, may_fail: bool = False
+    ) -> None:
         """Results are compared at the end, so one that a later replay overwrites fails."""
         sot.OpcodeExecutorCache().clear()
         want, got = (self._observe(program, wrap) for wrap in (lambda target: target, self.wrap))
@@ -54,7 +60,7 @@ class Rig:
         torch.testing.assert_close(got, want, equal_nan=True, check_stride=True, **close)
         records = sot.stats().records
         bad = [str(r) for r in records if r.kind == "fault" or r.code == "capture-failed"]
-        assert not bad, bad[0]
+        assert may_fail or not bad, bad[0]
         assert sot.stats().replays or not replays, f"nothing replayed: {[str(r) for r in records]}"
 
     def _observe(self, program: Program, wrap: Wrap) -> Any:

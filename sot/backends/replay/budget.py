@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -46,7 +47,12 @@ def limit() -> int:
 
 
 def in_use() -> int:
-    return sum(entry.replay.nbytes for _, _, entry in _oldest_first())
+    return _total([entry.replay for _, _, entry in _oldest_first()])
+
+
+def _total(replays: list[Replay]) -> int:
+    pools = {pool for replay in replays for pool in replay.pools}
+    return sum(replay.nbytes for replay in replays) + sum(pool.nbytes for pool in pools)
 
 
 def make_room(table: Table, nbytes: int, idle_since: int) -> bool:
@@ -56,6 +62,11 @@ def make_room(table: Table, nbytes: int, idle_since: int) -> bool:
         if entry.used > idle_since:
             return False
         table.pop(key, None)
+    return free(nbytes, idle_since)
+
+
+def free(nbytes: int, idle_since: int) -> bool:
+    """Free this much of the budget, evicting only replays unused since that tick of the clock."""
     return _evict(limit() - nbytes, idle_since)
 
 
@@ -66,13 +77,15 @@ def enforce() -> None:
 
 def _evict(allowed: int, idle_since: int) -> bool:
     entries = _oldest_first()
-    excess = sum(entry.replay.nbytes for _, _, entry in entries) - allowed
+    excess = _total([entry.replay for _, _, entry in entries]) - allowed
+    users = Counter(pool for _, _, entry in entries for pool in entry.replay.pools)
     victims = []
     for table, key, entry in entries:
         if excess <= 0 or entry.used > idle_since:
             break
         victims.append((table, key))
-        excess -= entry.replay.nbytes
+        users.subtract(pools := entry.replay.pools)
+        excess -= entry.replay.nbytes + sum(pool.nbytes for pool in pools if not users[pool])
     if excess <= 0:
         for table, key in victims:
             table.pop(key, None)

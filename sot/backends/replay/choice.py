@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sot.backends.replay import cuda
+from sot.backends.replay import cuda, cuda_runtime
 from sot.backends.replay.driver import Driver, Refusal
 from sot.backends.replay.graphs import GraphDriver
 from sot.backends.replay.host import HostDriver
@@ -22,6 +22,8 @@ def _host(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
 def _cuda(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
     for tensor in tensors:
         if tensor.is_cuda:
+            if not cuda_runtime.is_present() or torch.cuda.get_allocator_backend() != "native":
+                return Refusal("device", "graphs need NVIDIA's CUDA and torch's own allocator")
             return GraphDriver(cuda.device(tensor.device.index))
     return Refusal("device", "no input is on a CUDA device")
 

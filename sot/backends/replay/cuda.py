@@ -1,233 +1,197 @@
-"""The CUDA driver's contact with CUDA: streams, the memory pool, capture and its failures."""
+"""A GPU as a `GraphDevice`: its turns and streams, and the life of its graphs."""
 
-import gc
+import os
 import threading
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from sot import private_torch
-from sot.backends.replay.driver import Refused
-from sot.ir.plan import tensors_in
-
-T = TypeVar("T")
-
-_capture_lock = threading.RLock()
-_capturing = False
-_buried: list[Any] = []
-"""Graphs whose owners died during a capture, which forbids the calls that destroy a graph."""
+from sot.backends.replay import cuda_capture, cuda_runtime
+from sot.backends.replay.bindings import Tensors
+from sot.backends.replay.cuda_memory import CudaMemory, CudaPool
+from sot.backends.replay.graphs import CaptureFailed, Postponed
+from sot.backends.replay.pools import Pool
+from sot.ir.plan import Buffer, Plan, tensors_in
+from sot.private_torch import cuda as private_cuda
 
 
-class _Owner:
-    """Holds a `torch.cuda.CUDAGraph`, and the pool that it needs."""
+class _Graph:
+    """A `torch.cuda.CUDAGraph`, which draws from the states that its generators had at first."""
 
-    def __init__(self, graph: Any, pool: "_Pool | None") -> None:
-        self._graph, self._pool = graph, pool
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        self.inner = torch.cuda.CUDAGraph(keep_graph=True)
+        self._states = [(each, each.graphsafe_get_state()) for each in generators]
+        self._is_stale = False
 
-    def replay(self) -> None:
-        self._graph.replay()
+    def replay(self) -> bool:
+        if not self._states:
+            self.inner.replay()
+            return True
+        offsets = [_common_offset(generator, own) for generator, own in self._states]
+        if self._is_stale or None in offsets:
+            return False
+        self.inner.replay()
+        for (generator, own), offset in zip(self._states, offsets, strict=True):
+            # The generator has been given a copy of its state, which only shows now.
+            if (advanced := own.get_offset()) != offset == generator.get_offset():
+                generator.set_offset(advanced)
+                own.set_offset(offset or 0)
+                self._is_stale = True
+        return True
 
-    def __del__(self) -> None:
-        # Holding the lock keeps a capture from starting meanwhile.
-        with _if_free(_capture_lock) as mine:
-            if mine and not _capturing:
-                self._graph.reset()
-            else:
-                _buried.append(self._graph)
+
+def _common_offset(generator: torch.Generator, own: torch.Generator) -> int | None:
+    while True:
+        offset = own.get_offset()
+        if generator.get_offset() == offset and generator.initial_seed() == own.initial_seed():
+            return offset
+        if own.get_offset() == offset:  # or else another thread has drawn meanwhile
+            return None
 
 
-class _Pool:
-    """A memory pool. Its handle is valid only while a graph uses it, hence the empty anchor."""
+class _Turn:
+    """All graphs of a device share memory, so each call waits for the one before it."""
 
-    def __init__(self) -> None:
-        self.handle = torch.cuda.graph_pool_handle()
-        self.anchor: _Owner | None = None
+    def __init__(self, index: int, memory: CudaMemory) -> None:
+        self._index, self._memory = index, memory
+        self.lock, self.done = threading.Lock(), torch.Event(f"cuda:{index}")
+        """Recorded when a turn ends, since the caller's stream may be gone or busy later."""
+        self._default = torch.cuda.default_stream(index).stream_id
+        self.lane: int | None = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[bool]:
+        if not self.lock.acquire(blocking=False):
+            yield False
+            return
+        try:
+            stream = torch.accelerator.current_stream(self._index)
+            # Any other stream may have been destroyed since, and its address given to a new one.
+            if not self.lane == stream.stream_id == self._default:
+                self.done.wait(stream)
+            self.lane = stream.stream_id
+            try:
+                self._memory.look()
+                yield True
+            finally:
+                self.done.record(stream)
+        finally:
+            self.lock.release()
 
 
 class CudaDevice:
-    """One GPU. Its inference graphs leave nothing in their pool, so all of them share one.
-
-    A training forward leaves its activations, so it has a pool of its own.
-    """
-
     def __init__(self, index: int) -> None:
-        self._index = index
-        with torch.cuda.device(index):
-            self._side = torch.cuda.Stream()
-        self._pool: Callable[[], _Pool | None] = lambda: None
-        self._lock = threading.Lock()
-        self._last_stream: Any = None
+        self._index, self._process = index, os.getpid()
+        self._side, self._memory = cuda_runtime.new_stream(index), CudaMemory(index)
+        self.turn = _Turn(index, self._memory)
+        self.has_room, self.pool = self._memory.has_room, self._memory.pool
+        self.can_capture = cuda_capture.is_possible
+        self._capturing: int | None = None
+        """The thread that is in `capture`."""
+        self._dead: list[tuple[torch.cuda.CUDAGraph, object]] = []
+        self._dying = threading.RLock()
+        private_cuda.before_out_of_memory(self._out_of_memory)
 
     def owns(self, device: torch.device) -> bool:
         return device.type == "cuda" and device.index == self._index
 
     def is_capturing(self) -> bool:
+        if torch.accelerator.current_device_index() == self._index:
+            return bool(torch.cuda.is_current_stream_capturing())
         with torch.cuda.device(self._index):
             return bool(torch.cuda.is_current_stream_capturing())
 
-    @contextmanager
-    def turn(self) -> Iterator[bool]:
-        if not self._lock.acquire(blocking=False):
-            yield False
-            return
-        try:
-            with torch.cuda.device(self._index):
-                current = torch.cuda.current_stream()
-                if self._last_stream is not None and self._last_stream != current:
-                    current.wait_stream(self._last_stream)
-                self._last_stream = current
-                yield True
-        finally:
-            self._lock.release()
+    def finish(self) -> None:
+        with cuda_runtime.beside_captures():
+            torch.cuda.current_stream(self._index).record_event().synchronize()
 
-    def warm_up(self, function: Callable[[], T]) -> T:
-        # Another thread's capture would swallow work that is queued on the side stream.
-        with _if_free(_capture_lock) as mine:
-            if not mine:
-                return function()
-            # The caller's device stays current, since it is what `device="cuda"` means.
-            callers = torch.cuda.current_device()
-            with self._on_side_stream() as current, torch.cuda.device(callers):
-                result = function()
-        for tensor in tensors_in(result):
-            if self.owns(tensor.device) and tensor.layout is torch.strided:
-                tensor.record_stream(current)
-        return result
+    def lane(self) -> object:
+        return self.turn.lane
+
+    def pools_beside(self) -> Collection[Pool]:
+        return [self._memory.workspaces]
+
+    def allocate(self, buffers: Sequence[Buffer], pool: Pool) -> list[torch.Tensor]:
+        assert isinstance(pool, CudaPool)
+        with self._on_side_stream(), pool.allocating(), torch.inference_mode(False):
+            return [torch.empty(b.length, dtype=b.dtype, device=b.device) for b in buffers]
 
     def capture(
-        self,
-        function: Callable[[], T],
-        generators: Sequence[torch.Generator],
-        own_pool: bool = False,
-    ) -> tuple[_Owner, T] | None:
-        with _if_free(_capture_lock) as mine:
-            if not mine:
-                return None
+        self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
+    ) -> tuple[_Graph, list[torch.Tensor]]:
+        assert isinstance(pool, CudaPool)
+        graph = _Graph(cuda_capture.generators_of(plan, torch.cuda.default_generators[self._index]))
+        constants = tensors_in([numbers, *[[*k.arguments.values()] for k in plan.kernels]])
+        weakref.finalize(graph, self._destroy, graph.inner, constants).atexit = False
+        with self._on_side_stream():
+            self._make_workspaces()
+            owned = pool.measure()
             try:
-                try:
-                    return self._capture_once(function, generators, own_pool)
-                except torch.OutOfMemoryError:
-                    pass  # the handler's traceback would keep the failed attempt's memory
-                # The allocator cannot flush its cache during a capture.
-                torch.cuda.empty_cache()
-                return self._capture_once(function, generators, own_pool)
-            except Exception as error:
-                raise Refused("capture-failed", f"the CUDA graph capture failed: {error}") from None
-            finally:
-                while _buried:
-                    _buried.pop().reset()
+                roots = cuda_capture.capture(graph.inner, plan, tensors, numbers, pool.handle)
+                roots = list(map(pool.window, roots))
+            except BaseException as error:
+                pool.measure()
+                if pool.anchor is None or isinstance(error, torch.OutOfMemoryError):
+                    pool.vacate()
+                raise
+        if pool.measure() > owned:
+            # A library has kept memory, which the pool's graphs would overwrite. It finds that
+            # memory by the stream, so it will not use it again.
+            pool.is_open, self._side = False, cuda_runtime.new_stream(self._index)
+            raise CaptureFailed(
+                RuntimeError("a kernel has kept memory from the graph's pool"), None
+            )
+        with torch.cuda.device(self._index):
+            graph.inner.instantiate()
+        pool.anchor = pool.anchor or graph
+        return graph, roots
 
-    def _capture_once(
-        self, function: Callable[[], T], generators: Sequence[torch.Generator], own_pool: bool
-    ) -> tuple[_Owner, T]:
-        if own_pool:
-            with _no_graph_dies(), self._on_side_stream(), _own_workspaces():
-                graph, result = self._record(function, _Pool(), generators)
-            return _Owner(graph, None), result
-        pool = self._pool() or _Pool()
-        self._pool = lambda: None  # a failure retires the pool
-        with _no_graph_dies(), self._on_side_stream(), _own_workspaces():
-            if pool.anchor is None:
-                pool.anchor = _Owner(self._record(lambda: None, pool, ())[0], None)
-            graph, result = self._record(function, pool, generators)
-        self._pool = weakref.ref(pool)
-        return _Owner(graph, pool), result
-
-    def _record(
-        self, function: Callable[[], T], pool: _Pool, generators: Sequence[torch.Generator]
-    ) -> tuple[Any, T]:
-        graph = torch.cuda.CUDAGraph()
-        default = private_torch.generator_identity(torch.cuda.default_generators[self._index])
-        # These calls make the tensors of the random state, which later replays write to.
-        with torch.inference_mode(False):
-            for generator in generators:
-                if private_torch.generator_identity(generator) != default:
-                    graph.register_generator_state(generator)
-            graph.capture_begin(pool=pool.handle, capture_error_mode="thread_local")
-        try:
-            with _syncs_raise():
-                result = function()
-        finally:
-            self._end(graph, pool)
-        return graph, result
-
-    def _end(self, graph: Any, pool: _Pool) -> None:
-        try:
-            with _quietly():  # torch warns of an empty graph
-                graph.capture_end()
-        except Exception:
-            # The allocator and the generator may still believe in the capture.
-            private_torch.abandon_pool(self._index, pool.handle)
-            repair = torch.cuda.CUDAGraph()
-            with torch.inference_mode(False), _quietly():
-                repair.capture_begin(capture_error_mode="thread_local")
-                repair.capture_end()
-            raise
+    def _make_workspaces(self) -> None:
+        """cuBLAS has one for each thread and stream, and kernels freeze its address."""
+        pool = self._memory.workspaces
+        with pool.allocating():
+            square = torch.zeros(2, 2, dtype=torch.float32, device=self._side.device)
+            torch.addmm(square[0], square, square @ square)
+        pool.measure()
 
     @contextmanager
-    def _on_side_stream(self) -> Iterator[Any]:
+    def _on_side_stream(self) -> Iterator[None]:
         """The default stream cannot capture, and memory is reused only on its own stream."""
-        with torch.cuda.device(self._index):
-            current = torch.cuda.current_stream()
-            self._side.wait_stream(current)
-            try:
-                with torch.cuda.stream(self._side):
-                    yield current
-            finally:
-                current.wait_stream(self._side)
+        side, callers = self._side, torch.cuda.current_stream(self._index)
+        with self._dying:
+            self._capturing = threading.get_ident()
+        try:
+            side.wait_stream(callers)
+            with torch.cuda.device(self._index), torch.cuda.stream(side):
+                yield
+        except torch.OutOfMemoryError:
+            raise Postponed("budget", "the device has no memory left for a graph") from None
+        finally:
+            callers.wait_stream(side)
+            self._capturing = None
+            self._destroy_the_dead()
 
+    def _out_of_memory(self, index: int) -> None:
+        if index == self._index and self._capturing != threading.get_ident():
+            self._memory.run_out()
 
-@contextmanager
-def _if_free(lock: Any) -> Iterator[bool]:
-    """Never wait: the holder may be in a custom operator that waits for this thread."""
-    mine = lock.acquire(blocking=False)
-    try:
-        yield mine
-    finally:
-        if mine:
-            lock.release()
+    def _destroy(self, graph: torch.cuda.CUDAGraph, reads: Any) -> None:
+        self._dead.append((graph, reads))
+        self._destroy_the_dead()
 
-
-@contextmanager
-def _no_graph_dies() -> Iterator[None]:
-    global _capturing
-    collecting, _capturing = gc.isenabled(), True
-    gc.disable()
-    try:
-        yield
-    finally:
-        _capturing = False
-        if collecting:
-            gc.enable()
-
-
-@contextmanager
-def _own_workspaces() -> Iterator[None]:
-    """Kernels freeze the cuBLAS workspace's address, so it must come from the graph's pool."""
-    private_torch.clear_cublas_workspaces()
-    try:
-        yield
-    finally:
-        private_torch.clear_cublas_workspaces()
-
-
-@contextmanager
-def _syncs_raise() -> Iterator[None]:
-    """A sync that raises before it reaches CUDA leaves a capture that can still be ended."""
-    with ExitStack() as stack:
-        stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        with _quietly():  # torch warns that the switch is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        yield
-
-
-def _quietly() -> AbstractContextManager[None]:
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
+    def _destroy_the_dead(self) -> None:
+        """Not during a capture, because in newer releases this drops the stream's workspaces."""
+        with self._dying:
+            if self._dead and self._capturing is None and os.getpid() == self._process:
+                dead, self._dead = self._dead, []
+                with cuda_runtime.beside_captures():
+                    self.turn.done.synchronize()  # another stream may still read their constants
+                    for graph, _ in dead:
+                        graph.reset()
 
 
 @cache

@@ -1,16 +1,16 @@
 """What the replay layer asks of a driver."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Node
 
 from sot import flags
+from sot.backends.replay.pools import Pool
 from sot.ir.plan import Kernel, Plan
+from sot.private_torch import Operator
 from sot.report import Place, StrictModeError, note
-
-T = TypeVar("T")
 
 
 class Refusal(NamedTuple):
@@ -29,10 +29,10 @@ class Refused(Exception):
 
 
 class Unreplayable(Exception):
-    """These nodes have turned out to need eager. Nothing of the call has taken effect."""
+    """These nodes or operators turn out to need eager. Nothing of the call has taken effect."""
 
-    def __init__(self, refusals: dict[Node, Refusal]) -> None:
-        super().__init__()
+    def __init__(self, refusals: dict[Node | Operator, Refusal]) -> None:
+        super().__init__("; ".join(refusal.reason for refusal in refusals.values()))
         self.refusals = refusals
 
 
@@ -56,7 +56,11 @@ class Replay(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds between calls."""
+        """The memory that it alone holds between calls."""
+
+    @property
+    def pools(self) -> Collection[Pool]:
+        """The memory that it holds together with other replays."""
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         """Return the plan's outputs, or None, with nothing done, if this call must run eagerly."""
@@ -71,9 +75,6 @@ class Driver(Protocol):
 
     def available(self) -> bool:
         """Whether this thread may record now."""
-
-    def warm_up(self, function: Callable[[], T]) -> T:
-        """Make the one real call that is recorded."""
 
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
         """Whether replay is likely to beat calling the operators from Python."""

@@ -1,60 +1,104 @@
-"""Replay through device graphs, which freeze addresses: static buffers, copy-in and cloning out.
+"""Replay through device graphs, which freeze addresses: when to capture, copy in and clone out.
 
-Nothing here knows CUDA. A `GraphDevice` only captures and replays.
+Nothing here knows CUDA. A `GraphDevice` only provides memory, captures and replays.
 """
 
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
 from sot import private_torch
-from sot.backends.replay import budget, device_numbers, graph_rules
-from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
-from sot.backends.replay.python_replay import footprint, kernel_function, output_function
-from sot.ir.plan import Kernel, Plan, View, leaves, tensors_in
+from sot.backends.replay import budget, device_numbers, graph_rules, rules
+from sot.backends.replay.bindings import (
+    BYTES_PER_LAUNCH,
+    Addresses,
+    Bindings,
+    Copier,
+    Tensors,
+    read_inputs,
+)
+from sot.backends.replay.driver import (
+    Refusal,
+    Refused,
+    Replay,
+    Unreplayable,
+    foreign_device,
+    report,
+)
+from sot.backends.replay.pools import Pool, is_in_a_pool
+from sot.backends.replay.python_replay import footprint, output_function
+from sot.ir.plan import Buffer, Kernel, Plan, tensors_in
 
-T = TypeVar("T")
-Tensors = Sequence[torch.Tensor]
-
-_ALIGNMENT = 16
-_MOVES_BEFORE_COPYING = 2
-_MOST_ADDRESS_SETS = 256
 _MOST_LEASES = 8
 """Forwards with one set of addresses that may wait for their backward at once."""
-# Estimates, not measurements: a launch saved is worth about one extra kernel, or this much copying.
 _FEWEST_SAVED_LAUNCHES = 4
-_BYTES_PER_LAUNCH = 1 << 20
+_MOST_WASTE = 32 << 20
+"""A pool that would grow from more than this beyond a new graph's need is replaced."""
+_LONGEST_PAUSE = 4096
+
+
+class Postponed(Refused):
+    """A capture cannot be made now, but a later one may."""
+
+
+class CaptureFailed(Exception):
+    """No kernel has run. `kernel` is the one that failed, if one did."""
+
+    def __init__(self, error: BaseException, kernel: Kernel | None) -> None:
+        super().__init__(str(error).partition("\n")[0])
+        self.kernel = kernel
 
 
 class Graph(Protocol):
     """It is destroyed with its last reference."""
 
-    def replay(self) -> None: ...
+    def replay(self) -> bool:
+        """Gives False, having run nothing, if the graph must be captured again."""
 
 
 class GraphDevice(Protocol):
+    """`pool`, `allocate` and `capture` are called during a turn."""
+
     def owns(self, device: torch.device) -> bool: ...
 
     def is_capturing(self) -> bool:
         """Whether the caller is inside a capture of its own."""
 
-    def warm_up(self, function: Callable[[], T]) -> T: ...
-
-    def capture(
-        self, function: Callable[[], T], generators: Sequence[torch.Generator], own_pool: bool
-    ) -> tuple[Graph, T] | None:
-        """Record, running no kernel. Results survive other graphs' replays only in an own pool.
-
-        A failure raises `Refused`. None means that another thread is capturing.
-        """
+    def finish(self) -> None:
+        """Wait for the caller's work, so that any stream may use the memory that it has."""
 
     def turn(self) -> AbstractContextManager[bool]:
-        """Take the pool for one call. Gives False if another thread has it."""
+        """Take the pools for one call. Gives False if another thread has them."""
+
+    def lane(self) -> object:
+        """Names the caller's stream. A backward pass reads a leased pool on it, outside a turn."""
+
+    def pool(self, purpose: object) -> Pool:
+        """An open pool for this purpose that is not leased."""
+
+    def pools_beside(self) -> Collection[Pool]:
+        """Memory that all graphs need beside their pools."""
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the pools can grow by this much and leave the program what it may need."""
+
+    def can_capture(self, plan: Plan) -> bool:
+        """False while something that the capture needs is being built. May raise `Postponed`."""
+
+    def allocate(self, buffers: Sequence[Buffer], pool: Pool) -> list[torch.Tensor]: ...
+
+    def capture(
+        self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
+    ) -> tuple[Graph, list[torch.Tensor]]:
+        """Record the kernels, running none. Gives windows on the roots of the plan's bases.
+
+        Raises `Postponed` or `CaptureFailed`.
+        """
 
 
 @dataclass(frozen=True)
@@ -70,28 +114,67 @@ class GraphDriver:
     def available(self) -> bool:
         return not self.device.is_capturing()
 
-    def warm_up(self, function: Callable[[], T]) -> T:
-        return self.device.warm_up(function)
-
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
-        copied = [b for b, at in _read_inputs(plan).items() if not all(static[i] for i in at)]
+        copied = [b for b, at in read_inputs(plan).items() if not all(static[i] for i in at)]
         nbytes = sum(plan.buffers[buffer].nbytes for buffer in (*copied, *plan.bases))
-        saved = len(plan.kernels) - len(plan.bases) - bool(copied) - nbytes / _BYTES_PER_LAUNCH
-        return saved >= _FEWEST_SAVED_LAUNCHES
+        added = len(plan.bases) + bool(copied) + nbytes / BYTES_PER_LAUNCH
+        return rules.launches(plan) - added >= _FEWEST_SAVED_LAUNCHES
 
     def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
         if not all(self.device.owns(plan.buffers[buffer].device) for buffer in plan.bases):
             raise Refused("device", "an output lies on another device")
-        return GraphReplay(self.device, plan, static)
+        replay = GraphReplay(self.device, plan, static)
+        self.device.finish()  # the plan's constants come from the caller's stream
+        return replay
+
+
+class _Capture:
+    """A graph, and the windows on its pool through which a call's tensors pass."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        pool: Pool,
+        stand_ins: dict[int, torch.Tensor],
+        roots: list[torch.Tensor],
+        lent: Sequence[bool],
+        copied_back: Sequence[int],
+    ) -> None:
+        self.graph, self.pool, self._roots = graph, pool, roots
+        self._positions, self._stand_ins = list(stand_ins), list(stand_ins.values())
+        self._back, self._written = copied_back, [stand_ins[at] for at in copied_back]
+        self._cloned = [index for index, is_lent in enumerate(lent) if not is_lent]
+        self._first_lent = lent.index(True) if any(lent) else None
+        self._results = [roots[index] for index in self._cloned]
+        self._copy_in = Copier(self._stand_ins)
+        self._copy_out = Copier([*self._written, *self._results])
+
+    def run(self, tensors: Tensors) -> Tensors | None:
+        try:
+            clones = _room_for(self._results)
+        except torch.OutOfMemoryError:
+            return None  # the pools have been given up, so an eager run may fit
+        self._copy_in(self._stand_ins, [tensors[position] for position in self._positions])
+        if not self.graph.replay():
+            return None
+        targets = [*[tensors[position] for position in self._back], *clones]
+        self._copy_out(targets, [*self._written, *self._results])
+        if (first := self._first_lent) is None:
+            return clones
+        roots = self._roots.copy()
+        for index, clone in zip(self._cloned, clones, strict=True):
+            roots[index] = clone
+        roots[first] = roots[first].detach()
+        self.pool.lease = weakref.ref(roots[first])
+        return roots
 
 
 @dataclass
-class _Capture:
-    graph: Graph
-    roots: list[torch.Tensor]
+class _Site:
+    """The graphs for one set of addresses."""
+
+    captures: list[_Capture]
     watchers: list[weakref.ref[Any]]
-    lease: Callable[[], torch.Tensor | None] = lambda: None
-    """Gives a tensor while a backward pass may still read this graph's results in place."""
 
 
 class GraphReplay:
@@ -101,233 +184,191 @@ class GraphReplay:
     """
 
     def __init__(self, device: GraphDevice, plan: Plan, static: Sequence[bool]) -> None:
-        self._device = device
+        self._device, self._bindings = device, Bindings(plan, static)
         self._numbers = device_numbers.DeviceNumbers(plan)
-        self._plan = self._numbers.plan
-        self._lent = [buffer in plan.lent for buffer in plan.bases]
-        self._kernels, self._outputs = kernel_function(self._plan), output_function(plan)
-        self._members, self._written = _read_inputs(plan), plan.written()
-        self._extents = [
-            (positions[0], buffer.root.offset * buffer.dtype.itemsize, buffer.nbytes, index)
-            for index, positions in self._members.items()
-            if (buffer := plan.buffers[index]).length
-        ]
-        """For each: its first tensor, the bytes before that one's start, and its size."""
-        for index, positions in self._members.items():
-            if index in self._written and len(positions) > 1:
-                raise Refused("aliased-inputs", "an input that is written shares its memory")
-        self._bound = [b for b, at in self._members.items() if all(static[i] for i in at)]
-        self._copied: dict[int, torch.Tensor] = {}
-        """By input position: its stand-in at a fixed address."""
-        self._captures: dict[tuple[int, ...], list[_Capture]] = {}
-        self._candidates: set[tuple[int, ...]] = set()
-        self._moves: Counter[int] = Counter()
+        self._plan, self._outputs = self._numbers.plan, output_function(plan)
+        self._footprint, self._peak = footprint(plan), _peak_bytes(plan)
+        self._sites: dict[Addresses, _Site] = {}
+        self._candidates: set[Addresses] = set()
         self._watchers_of_lost: list[weakref.ref[Any]] = []
         """They go on counting, so that inputs which move together are found out together."""
-        self._ever_captured = False
-        temporaries = _peak_temporaries(plan)
-        self._fixed_nbytes = footprint(plan) + (0 if plan.lent else temporaries)
-        self._graph_nbytes = sum(plan.buffers[buffer].nbytes for buffer in plan.bases)
-        self._graph_nbytes += temporaries if plan.lent else 0
-        self._copy_in(sorted(self._members.keys() - self._bound))
+        self._ever_captured = self._has_failed = False
+        self._pause = self._calls_to_wait = 0
+        self._paused_at = -1
+        self._threads = threading.local()
+        self._threads.has_run = True
 
     @property
     def nbytes(self) -> int:
-        graphs = sum(map(len, self._captures.copy().values()))
-        return self._fixed_nbytes + self._graph_nbytes * max(1, graphs)
+        return self._footprint * max(1, len(self._captures()))
+
+    @property
+    def pools(self) -> Collection[Pool]:
+        own = {capture.pool for capture in self._captures()}
+        return own.union(self._device.pools_beside()) if own else own
+
+    def _captures(self) -> list[_Capture]:
+        return [capture for site in self._sites.copy().values() for capture in site.captures]
+
+    def leave(self, pool: Pool) -> None:
+        for site in self._sites.copy().values():
+            site.captures = [capture for capture in site.captures if capture.pool is not pool]
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)
         if self._device.is_capturing() or not self._numbers.fit(scalars):
             return None
-        with self._device.turn() as mine:
-            if not mine or not self._can_copy(tensors):
+        if refusal := self._bindings.objection(tensors):
+            self._note(refusal)
+            return None
+        with self._device.turn() as mine, private_torch.kernels_only():
+            if not mine:
                 return None
-            capture = self._free_capture(tensors) or self._capture(tensors)
+            purpose = ("lending", self._device.lane()) if self._plan.lent else None
+            capture = self._free_capture(tensors, purpose) or self._try_capture(tensors, purpose)
             if capture is None:
                 return None
-            with private_torch.kernels_only():
-                roots = self._replay(capture, tensors, scalars)
+            self._numbers.write(scalars)
+            if (roots := capture.run(tensors)) is None:
+                self.leave(capture.pool)
+                self._postpone()
+                return None
         if self._plan.bumped:
             torch.autograd.graph.increment_version([tensors[i] for i in self._plan.bumped])
         return self._outputs(tensors, roots)
 
-    def _replay(self, capture: _Capture, tensors: Tensors, scalars: Sequence[Any]) -> Tensors:
-        pairs = {i: (_once(mine), _once(tensors[i])) for i, mine in self._copied.items()}
-        if pairs:
-            targets, sources = zip(*pairs.values(), strict=True)
-            private_torch.foreach_copy(targets, sources)
-        self._numbers.write(scalars)
-        capture.graph.replay()
-        for position, (mine, theirs) in pairs.items():
-            if self._plan.input_view(position).buffer in self._written:
-                theirs.copy_(mine)
-        marks = zip(capture.roots, self._lent, strict=True)
-        clones = iter(_clones([root for root, is_lent in marks if not is_lent]))
-        marks = zip(capture.roots, self._lent, strict=True)
-        roots = [root if is_lent else next(clones) for root, is_lent in marks]
-        if self._plan.lent:
-            first = self._lent.index(True)
-            roots[first] = roots[first].detach()
-            capture.lease = weakref.ref(roots[first])
-        return roots
+    def _free_capture(self, tensors: Tensors, purpose: object) -> _Capture | None:
+        site = self._sites.get(self._bindings.addresses(tensors))
+        for capture in site.captures if site else ():
+            if capture.pool.purpose == purpose and capture.pool.lease() is None:
+                return capture
+        return None
 
-    def _free_capture(self, tensors: Tensors) -> _Capture | None:
-        captures = self._captures.get(self._addresses(tensors), ())
-        return next((capture for capture in captures if capture.lease() is None), None)
+    def _try_capture(self, tensors: Tensors, purpose: object) -> _Capture | None:
+        if self._calls_to_wait:
+            self._calls_to_wait -= 1
+            return None
+        try:
+            if self._device.can_capture(self._plan) and self._is_due(tensors, purpose):
+                return self._capture(tensors, purpose)
+        except Postponed as postponed:
+            self._note(postponed.refusal)
+            self._postpone()
+        except CaptureFailed as failure:
+            # The first failure may come from something that another thread did.
+            if self._has_failed:
+                raise _verdict(failure) from None
+            self._has_failed = True
+        return None
 
-    def _addresses(self, tensors: Tensors) -> tuple[int, ...]:
-        return tuple([tensors[self._members[buffer][0]].data_ptr() for buffer in self._bound])
+    def _postpone(self) -> None:
+        self._pause = min(2 * self._pause or budget.SIGHTINGS_TO_EVICT, _LONGEST_PAUSE)
+        self._calls_to_wait, self._paused_at = self._pause, next(budget.clock)
 
-    def _can_copy(self, tensors: Tensors) -> bool:
-        """Alignment steers kernel choice, and a copy would hide writes from overlapping inputs."""
-        for position, mine in self._copied.items():
-            if (tensors[position].data_ptr() - mine.data_ptr()) % _ALIGNMENT:
-                self._note("misaligned-input", "an input lies off a 16-byte boundary")
+    def _is_due(self, tensors: Tensors, purpose: object) -> bool:
+        if graph_rules.needs_a_warm_thread(self._plan) and not vars(self._threads):
+            self._threads.has_run = True  # this call does, eagerly
+            return False
+        if self._bindings.copy_what_moves({*self._candidates, *self._sites.copy()}, tensors):
+            self._note(Refusal("moving-input", "an input keeps changing address, so it is copied"))
+            self._sites.clear()
+            self._candidates.clear()
+            self._ever_captured = False
+            if self._bindings.objection(tensors):
                 return False
-        if not self._written or not self._copied:
-            return True
-        overlap = self._copy_hides_a_write(tensors)
-        if overlap:
-            self._note("aliased-inputs", "an input that is written shares its memory")
-        return not overlap
+        addresses = self._bindings.addresses(tensors)
+        site = self._sites.get(addresses)
+        if site and sum(c.pool.purpose == purpose for c in site.captures) >= _MOST_LEASES:
+            reason = f"{_MOST_LEASES} forwards are waiting for their backward already"
+            self._note(Refusal("leased", reason))
+            return False
+        is_known = addresses in self._candidates or (site is not None and not site.captures)
+        self._candidates.add(addresses)
+        return is_known or not self._ever_captured
 
-    def _note(self, code: str, reason: str) -> None:
-        places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
-        report(Refusal(code, reason), next(places, None))
-
-    def _copy_hides_a_write(self, tensors: Tensors) -> bool:
-        spans = sorted([(tensors[at].data_ptr() - lead, n, b) for at, lead, n, b in self._extents])
-        reach = 0
-        for index, (start, nbytes, buffer) in enumerate(spans):
-            for before, length, other in spans[:index] if start < reach else ():
-                is_copied = buffer not in self._bound or other not in self._bound
-                if start < before + length and is_copied and self._written & {buffer, other}:
-                    return True
-            reach = max(reach, start + nbytes)
-        return False
-
-    def _capture(self, tensors: Tensors) -> _Capture | None:
-        self._copy_what_moves()
-        addresses = self._addresses(tensors)
-        if len(self._captures.get(addresses, ())) >= _MOST_LEASES:
-            self._note("leased", f"{_MOST_LEASES} forwards are waiting for their backward already")
-            return None
-        if self._ever_captured and addresses not in self._candidates:
-            self._candidates.add(addresses)
-            return None
-        if not self._can_copy(tensors):
-            return None
-        fixed = [self._copied.get(position, tensor) for position, tensor in enumerate(tensors)]
-
-        def kernels() -> list[torch.Tensor]:
-            with private_torch.kernels_only():
-                return self._kernels(fixed, self._numbers.tensors)
-
-        captured = self._device.capture(kernels, _generators(self._plan), bool(self._plan.lent))
-        if captured is None:
-            return None
-        siblings = self._captures.setdefault(addresses, [])
-        watchers = [self._watch(b, tensors, addresses) for b in self._bound if not siblings]
-        siblings.append(capture := _Capture(*captured, watchers))
-        self._ever_captured = True
+    def _capture(self, tensors: Tensors, purpose: object) -> _Capture:
+        bindings, device = self._bindings, self._device
+        buffers = [self._plan.buffers[index] for index in bindings.copied_buffers]
+        need = self._peak + sum(buffer.nbytes for buffer in buffers)
+        pool = self._pool_for(need, purpose)
+        memory = device.allocate(buffers, pool)
+        owned = bindings.stand_ins(memory)
+        fixed = [owned.get(position, tensor) for position, tensor in enumerate(tensors)]
+        graph, roots = device.capture(self._plan, fixed, self._numbers.tensors, pool)
+        stand_ins = bindings.stand_ins(list(map(pool.window, memory)))
+        lent = [buffer in self._plan.lent for buffer in self._plan.bases]
+        capture = _Capture(graph, pool, stand_ins, roots, lent, bindings.copied_back)
+        addresses = bindings.addresses(tensors)
+        site = self._sites.get(addresses) or _Site([], self._watch(tensors, addresses))
+        site.captures, self._sites[addresses] = [*site.captures, capture], site
+        pool.tenants.add(self)
+        pool.largest = max(pool.largest, need)
+        # The allocator rounds up, and kernels have temporaries of their own.
+        if shortage := self._shortage(0):
+            pool.vacate()
+            raise Postponed("budget", shortage)
+        self._ever_captured, self._has_failed = True, False
         self._candidates.discard(addresses)
-        budget.enforce()
         return capture
 
-    def _watch(self, buffer: int, tensors: Tensors, addresses: tuple[int, ...]) -> weakref.ref[Any]:
-        """A graph goes when memory that it reads is freed."""
+    def _pool_for(self, need: int, purpose: object) -> Pool:
+        pool = self._device.pool(purpose)
+        if need <= pool.largest:
+            return pool
+        # Its blocks are too small for this graph, whereas the others will fit in the new ones.
+        is_wasteful = pool.nbytes > need + _MOST_WASTE
+        if is_wasteful or (self._shortage(need) and not self._shortage(need - pool.nbytes)):
+            pool.vacate()
+        del pool
+        if shortage := self._shortage(need):
+            raise Postponed("budget", shortage)
+        return self._device.pool(purpose)
+
+    def _shortage(self, nbytes: int) -> str | None:
+        """Make room for this much more, or say why there is none."""
+        if not budget.free(nbytes, self._paused_at):
+            return "a graph does not fit in what is left of SOT_REPLAY_MEMORY"
+        if not self._device.has_room(nbytes):
+            return "the program may need the memory that a graph would take"
+        return None
+
+    def _watch(self, tensors: Tensors, addresses: Addresses) -> list[weakref.ref[Any]]:
+        """Graphs go when memory that they read is freed."""
         this = weakref.ref(self)
 
-        def freed(_: object) -> None:
-            if (replay := this()) is not None:
-                replay._moves[buffer] += 1
-                if lost := replay._captures.pop(addresses, None):
-                    replay._watchers_of_lost = lost[0].watchers
+        def watch(position: int) -> weakref.ref[Any]:
+            is_callers = not is_in_a_pool(tensors[position])
 
-        return weakref.ref(tensors[self._members[buffer][0]].untyped_storage(), freed)
+            def freed(_: object) -> None:
+                if (replay := this()) is not None:
+                    replay._bindings.freed[position] += is_callers
+                    if lost := replay._sites.pop(addresses, None):
+                        replay._watchers_of_lost = lost.watchers
 
-    def _copy_what_moves(self) -> None:
-        moving = {b for b in self._bound if self._moves[b] >= _MOVES_BEFORE_COPYING}
-        seen = [*self._candidates, *self._captures.copy()]
-        if len(seen) >= _MOST_ADDRESS_SETS:
-            columns = zip(self._bound, zip(*seen, strict=True), strict=True)
-            moving |= {buffer for buffer, column in columns if len(set(column)) > 1}
-        if moving:
-            self._note("moving-input", "weights keep changing address, so each call copies them")
-            self._bound = [buffer for buffer in self._bound if buffer not in moving]
-            self._captures.clear()
-            self._candidates.clear()
-            self._copy_in(sorted(moving))
+            return weakref.ref(tensors[position].untyped_storage(), freed)
 
-    def _copy_in(self, buffers: Sequence[int]) -> None:
-        for index in buffers:
-            buffer = self._plan.buffers[index]
-            # A tensor made in inference mode could not be written outside it.
-            with torch.inference_mode(False):
-                memory = _allocate((buffer.length,), buffer.dtype, buffer.device)
-                for position in self._members[index]:
-                    view = self._plan.input_view(position)
-                    if _overlaps_itself(view):
-                        raise Refused("overlapping-input", "an input's elements overlap in memory")
-                    self._copied[position] = memory.as_strided(view.size, view.stride, view.offset)
-            self._fixed_nbytes += buffer.nbytes
+        return list(map(watch, self._bindings.bound))
+
+    def _note(self, refusal: Refusal) -> None:
+        places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
+        report(refusal, next(places, None))
 
 
-def _allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    try:
-        return torch.empty(size, dtype=dtype, device=device)
-    except torch.OutOfMemoryError:
-        raise Refused("budget", "there is no memory for a graph's input buffers") from None
+def _verdict(failure: CaptureFailed) -> Exception:
+    if failure.kernel is None:
+        return Refused("capture-failed", f"the capture failed: {failure}")
+    op = failure.kernel.op
+    return Unreplayable({op: Refusal("capture-failed", f"{op} failed in a capture: {failure}")})
 
 
-def _clones(roots: list[torch.Tensor]) -> Tensors:
-    """A backward pass has a result for each parameter, so one call copies them all."""
-    clones = [root.new_empty_strided(root.shape, root.stride()) for root in roots]
-    if clones:
-        private_torch.foreach_copy(clones, roots)
-    return clones
+def _room_for(roots: Tensors) -> list[torch.Tensor]:
+    return [root.new_empty_strided(root.shape, root.stride()) for root in roots]
 
 
-def _read_inputs(plan: Plan) -> dict[int, list[int]]:
-    """The input buffers that kernels use, each with the positions of the tensors on it."""
-    used = {view.buffer for kernel in plan.kernels for view in kernel.operands()}
-    members: dict[int, list[int]] = {}
-    for position, view in enumerate(plan.inputs):
-        if view is not None and view.buffer in used:
-            members.setdefault(view.buffer, []).append(position)
-    return members
-
-
-def _once(tensor: torch.Tensor) -> torch.Tensor:
-    """Narrow expanded dimensions, which cannot be written to."""
-    if 0 not in tensor.stride():
-        return tensor
-    size = [n if s else min(n, 1) for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.as_strided(size, tensor.stride(), tensor.storage_offset())
-
-
-def _overlaps_itself(view: View) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(view.stride, view.size, strict=True)):
-        if stride and size > 1:
-            if stride < reach:
-                return True
-            reach += stride * (size - 1)
-    return False
-
-
-def _generators(plan: Plan) -> list[torch.Generator]:
-    values = leaves([list(kernel.arguments.values()) for kernel in plan.kernels])
-    found = [value for value in values if isinstance(value, torch.Generator)]
-    return list({private_torch.generator_identity(g): g for g in found}.values())
-
-
-def _peak_temporaries(plan: Plan) -> int:
+def _peak_bytes(plan: Plan) -> int:
     live = peak = 0
     for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
-        made = [view.buffer for view in kernel.results if view and view.buffer not in plan.bases]
-        live += sum(plan.buffers[buffer].nbytes for buffer in made)
+        live += sum(plan.buffers[view.buffer].nbytes for view in kernel.results if view)
         peak = max(peak, live)
         live -= sum(plan.buffers[buffer].nbytes for buffer in dead)
     return peak

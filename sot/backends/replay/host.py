@@ -1,8 +1,8 @@
 """The host driver: replay a plan on the CPU, on the caller's own memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -14,7 +14,6 @@ from sot.backends.replay.host_program import Launch, Move, Program, Work
 from sot.backends.replay.python_replay import PythonReplay, footprint
 from sot.ir.plan import Kernel, Plan
 
-T = TypeVar("T")
 _FEWEST_KERNELS = 2
 
 
@@ -29,9 +28,6 @@ class HostDriver:
 
     def available(self) -> bool:
         return True
-
-    def warm_up(self, function: Callable[[], T]) -> T:
-        return function()
 
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
         return len(plan.kernels) >= _FEWEST_KERNELS
@@ -50,6 +46,8 @@ class _Loaded(NamedTuple):
 
 class NativeReplay:
     """Holds no tensor memory between calls: inputs are read in place, and the arena is per call."""
+
+    pools = ()
 
     def __init__(self, runtime: ModuleType, plan: Plan) -> None:
         self.nbytes = footprint(plan)

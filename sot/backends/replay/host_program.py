@@ -179,6 +179,16 @@ def lower(
     return program
 
 
+def as_recorded(plan: Plan) -> Program:
+    """Lower a plan so that each kernel allocates its own results, on whichever device."""
+    program = Program(plan, plan.buffers, {}, sorted(plan.written()))
+    for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
+        name, adopted = private_torch.qualified_name(kernel.op), _living(kernel, dead)
+        call = Boxed(*name, kernel.arguments, adopted, kernel.grad_mode)
+        program.steps.append(Step(call, freed=dead))
+    return program
+
+
 def touched(item: Work) -> dict[int, None]:
     if not isinstance(item, Kernel):
         return dict.fromkeys(item.buffers)
@@ -189,8 +199,12 @@ def _step(item: Work, plan: Plan, dead: list[int]) -> Step:
     if not isinstance(item, Kernel):
         return Step(item)
     op, arguments, target = _with_target(item, _cast_number(item, plan))
-    adopted = [] if target else [v if v and v.buffer not in dead else None for v in item.results]
+    adopted = [] if target else _living(item, dead)
     return Step(Boxed(*private_torch.qualified_name(op), arguments, adopted, item.grad_mode))
+
+
+def _living(kernel: Kernel, dead: list[int]) -> list[View | None]:
+    return [view if view and view.buffer not in dead else None for view in kernel.results]
 
 
 def _with_target(

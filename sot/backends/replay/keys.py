@@ -12,6 +12,7 @@ from sot import private_torch
 from sot.backends.replay import rules
 from sot.backends.replay.driver import Refusal
 from sot.ir.plan import leaves, tensors_in
+from sot.private_torch.switches import kernel_switches
 
 _KEYED_TYPES = (
     *(int, bool, str, type(None), type(Ellipsis)),
@@ -86,6 +87,6 @@ def _modes() -> Hashable:
         for device in ("cpu", "cuda")
     ]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    switches = torch.get_num_threads(), private_torch.kernel_switches()
+    switches = torch.get_num_threads(), kernel_switches()
     current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     return *modes, *autocast, *switches, private_torch.default_devices(), current

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from sot.backends.replay import advice, budget, keys, native, partition
+from sot.backends.replay import advice, budget, keys, native, partition, rules
 from sot.backends.replay.budget import Entry, Table, clock
 from sot.backends.replay.driver import Driver, Refusal, Refused, Unreplayable, refusal_for, report
 from sot.backends.replay.harness import harness
@@ -19,8 +19,10 @@ from sot.backends.replay.pairs import Pair
 from sot.backends.replay.recorder import Recorder
 from sot.backends.replay.template import Template
 from sot.ir import modes
+from sot.ir.layers import operations_in
 from sot.ir.plan import Plan, tensors_in
 from sot.ir.subgraph import Subgraph, to_function
+from sot.private_torch import Operator
 from sot.report import counters
 
 _MOST_SIGHTINGS = 2048
@@ -50,7 +52,8 @@ class ReplayBackend:
         return self.region(subgraph)
 
     def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
-        count = sum(node.target not in modes.MODE_SWITCHES for node in nodes)
+        calls = [node for node in nodes if node.target not in modes.MODE_SWITCHES]
+        count = sum(operations_in(rules.call_name(node)) for node in calls)
         return count >= (1 if self.forced else _FEWEST_NODES)
 
     def region(
@@ -72,8 +75,8 @@ class Region:
         self._subgraph, self._backend, self._exposed = subgraph, backend, exposed
         self._eager = to_function(subgraph)
         self._parts: Callable[..., tuple[Any, ...]] | None = None
-        self._banned: dict[Node, Refusal] = {}
-        """Nodes that the next recording refuses, whatever it sees of them."""
+        self._banned: dict[Node | Operator, Refusal] = {}
+        """What the next recording refuses, whatever it sees of them."""
         self.refused_in: int | None = None
         """For a backward pass that was split: the autograd node to blame, by sequence number."""
         self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
@@ -195,12 +198,9 @@ class Region:
         varying = {
             node for node, value, pin in described if type(value) in (int, float) and not pin
         }
-        recorder = Recorder(self._subgraph, inputs, varying, driver)
-        recorder.refusals |= self._banned
+        recorder = Recorder(self._subgraph, inputs, varying, driver, self._banned)
         before = modes.ambient()
-        # Autograd's nodes remember their stream, so the caller's graph is made on the caller's.
-        may_track = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(inputs))
-        outputs = recorder.run() if may_track else driver.warm_up(recorder.run)
+        outputs = recorder.run()
         self._patience = max(self._patience, 2)
         if recorder.refusals or recorder.eager_views:
             self._split(recorder, outputs, {*recorder.refusals, *recorder.eager_views})
@@ -326,5 +326,5 @@ class Region:
 
 
 def _pays(plan: Plan, static: Sequence[bool], driver: Driver, is_pair: bool) -> bool:
-    is_long_enough = not is_pair or len(plan.kernels) >= _FEWEST_KERNELS_FOR_A_PAIR
+    is_long_enough = not is_pair or rules.launches(plan) >= _FEWEST_KERNELS_FOR_A_PAIR
     return is_long_enough and driver.pays(plan, static)

@@ -94,6 +94,8 @@ def output_function(plan: Plan) -> Callable[..., tuple[torch.Tensor, ...]]:
 class PythonReplay:
     """Calls the kernels one by one. It has no state, so any number of threads may run it."""
 
+    pools = ()
+
     def __init__(self, plan: Plan) -> None:
         self.nbytes = footprint(plan)
         self._kernels, self._outputs = kernel_function(plan), output_function(plan)

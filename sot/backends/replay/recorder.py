@@ -18,6 +18,7 @@ from sot.backends.replay.tape import Tape
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import Kernel, Output, leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
+from sot.private_torch import Operator
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,14 @@ class Recorder:
     """`varying` are the inputs, all numbers, that a replay should take anew on each call."""
 
     def __init__(
-        self, subgraph: Subgraph, inputs: Sequence[Any], varying: set[Node], driver: Driver
+        self,
+        subgraph: Subgraph,
+        inputs: Sequence[Any],
+        varying: set[Node],
+        driver: Driver,
+        banned: dict[Node | Operator, Refusal],
     ) -> None:
-        self.refusals: dict[Node, Refusal] = {}
+        self.refusals = {node: why for node, why in banned.items() if isinstance(node, Node)}
         self.busy: set[Node] = set()
         """Nodes that called a kernel."""
         self.known: dict[Node, Any] = {}
@@ -57,7 +63,7 @@ class Recorder:
         self._subgraph = subgraph
         self._values = dict(zip(subgraph.inputs, inputs, strict=True))
         self._tensors = tensors_in(inputs)
-        self.tape = Tape(driver, self._tensors)
+        self.tape = Tape(driver, self._tensors, banned)
         self.plan = self.tape.plan
         self.slots = Slots({node: self._values[node] for node in varying}, driver, self.plan)
         self.history = History(self._tensors)

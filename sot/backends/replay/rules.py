@@ -11,7 +11,8 @@ from torch.fx import Node
 from sot import private_torch
 from sot.backends.replay.driver import Refusal
 from sot.ir.checks import check
-from sot.ir.plan import tensors_in
+from sot.ir.layers import operations_in
+from sot.ir.plan import Plan, tensors_in
 from sot.private_torch import Operator
 
 
@@ -83,6 +84,10 @@ VIEWS = names("""
 """)
 UNTAGGED_DYNAMIC_SHAPES = names("_pack_padded_sequence _ctc_loss _histogramdd_bin_edges")
 CHANGES_STORAGE = names("resize_ resize_as_ set_ _resize_output_")
+# A recurrent network makes a new tensor into a window on its flat weights with this.
+POINTS_AT_STORAGE = torch.ops.aten.set_.source_Storage
+# These return a list of tensors that lie side by side in one new storage.
+RETURN_PARTS = names("_cudnn_rnn_backward")
 SHAPE_QUERIES = names("is_same_size _fused_sdp_choice")
 # Beside their tensors, these return ints that only repeat the sizes of their inputs.
 RETURN_SIZES = names("""
@@ -111,6 +116,11 @@ def call_name(node: Node) -> str:
 @cache
 def operator_name(op: Operator) -> str:
     return op.__name__.partition(".")[0]
+
+
+def launches(plan: Plan) -> int:
+    """An estimate of the device kernels behind a plan's calls."""
+    return sum(operations_in(operator_name(kernel.op)) for kernel in plan.kernels)
 
 
 def consumes_numbers(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Turn the ATen calls of a real run into a plan's kernels, by following storages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -53,7 +53,9 @@ class Tape(private_torch.Interceptor):
 
     node: Node
 
-    def __init__(self, driver: Driver, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, driver: Driver, inputs: Sequence[torch.Tensor], banned: dict[Any, Refusal]
+    ) -> None:
         self.plan = Plan()
         self.calls = 0
         """ATen calls of the current node, views included."""
@@ -66,7 +68,7 @@ class Tape(private_torch.Interceptor):
         """Each call that became a kernel, with its result in terms of views and operands."""
         self.passed: set[Operator] = set()
         """The operators of all other calls, which touch no values."""
-        self._driver = driver
+        self._driver, self._banned = driver, banned
         self._first_buffer = 0
         # Each storage's buffer, and the element at which the buffer starts.
         self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
@@ -110,14 +112,19 @@ class Tape(private_torch.Interceptor):
 
     def tolerate(self, tensor: torch.Tensor) -> None:
         """Know the result of a refused node, so that later nodes are judged on their own."""
-        if root := self.adopt(tensor):
-            self.plan.buffers[root.buffer].length = (
-                tensor.untyped_storage().nbytes() // tensor.itemsize
-            )
+        if self.adopt(tensor):
+            self._span_storage(tensor)
+
+    def _span_storage(self, root: torch.Tensor) -> None:
+        length = root.untyped_storage().nbytes() // root.itemsize
+        self.plan.buffers[self.view(root).buffer].length = length
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         facts = _facts(op)
+        if op is rules.POINTS_AT_STORAGE and rules.call_name(self.node) in rules.RECURRENT:
+            self._layouts.pop(id(args[0]), None)
+            facts = replace(facts, is_view=True)
         if facts.is_view or self.refusal is not None:
             self.passed.add(op)
             return facts.call(*args, **kwargs)  # whoever uses a view checks it
@@ -129,8 +136,12 @@ class Tape(private_torch.Interceptor):
         result = facts.call(*args, **kwargs)
         if self.refusal is None:
             try:
-                self._after(kernel, facts, given, result)
-                self._write_script(op, kernel, given, result)
+                result = _with_seeds_on_device(op, given, result)
+                if self._after(kernel, facts, given, result):
+                    result = self._separate(result) if facts.name in rules.RETURN_PARTS else result
+                    self._write_script(op, kernel, given, result)
+                else:
+                    self.passed.add(op)
             except Exception as error:
                 self.refusal = refusal_for(error)
         if self.refusal is not None:
@@ -140,21 +151,26 @@ class Tape(private_torch.Interceptor):
     def _write_script(
         self, op: Operator, kernel: Kernel, given: dict[str, Any], result: Any
     ) -> None:
-        if not self.plan.kernels or self.plan.kernels[-1] is not kernel:
-            self.passed.add(op)
-            return
         if type(result) is torch.Tensor and kernel.results[0] is not None:
             self.script.append((op, kernel.results[0]))
             return
-        results = iter(kernel.results)
+        operands = list(map(id, leaves(list(given.values())))) if result is not None else []
 
         def describe(value: Any) -> Any:
-            view = next(results)
-            if view is not None or not isinstance(value, torch.Tensor):
-                return view or value
-            return Operand(list(map(id, leaves(list(given.values())))).index(id(value)))
+            if not isinstance(value, torch.Tensor):
+                return value
+            return Operand(operands.index(id(value))) if id(value) in operands else self.view(value)
 
         self.script.append((op, map_leaves(describe, result)))
+
+    def _separate(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give each of the parts a buffer of its own, so that it can be an output."""
+        *others, parts = result
+        clones = [part.clone() for part in parts]
+        for part, clone in zip(parts, clones, strict=True):
+            operands, results = {"self": self.view(part)}, [self.adopt(clone)]
+            self.plan.kernels.append(Kernel(_aten.clone.default, operands, results, [], self.node))
+        return *others, clones
 
     def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
         """Inputs that share a storage share a buffer, which spans just those inputs."""
@@ -176,7 +192,7 @@ class Tape(private_torch.Interceptor):
                 self.plan.inputs[position] = view
 
     def _before(self, op: Operator, facts: _Facts, given: dict[str, Any]) -> Kernel:
-        if refusal := rules.kernel_objection(op, given):
+        if refusal := self._banned.get(op) or rules.kernel_objection(op, given):
             raise Refused(*refusal)
         if op is _aten.lift_fresh.default:
             self.lifted = True
@@ -192,14 +208,15 @@ class Tape(private_torch.Interceptor):
             return self.view(value)
         return map_leaves(self._operand, value) if isinstance(value, list | tuple) else value
 
-    def _after(self, kernel: Kernel, facts: _Facts, given: dict[str, Any], result: Any) -> None:
+    def _after(self, kernel: Kernel, facts: _Facts, given: dict[str, Any], result: Any) -> bool:
+        """Return whether the call has become a kernel of the plan."""
         op, returned = kernel.op, leaves(result)
         if facts.name in rules.SHAPE_QUERIES:
-            return
+            return False
         if facts.changes_layout:
             if self._measure(given["self"]).buffer < self._first_buffer:
                 raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
-            return
+            return False
         if facts.name in rules.RETURN_SIZES:
             returned = [None if type(value) is int else value for value in returned]
         if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
@@ -209,6 +226,8 @@ class Tape(private_torch.Interceptor):
             if [self._measure(tensor) for tensor in targets] != kernel.writes:
                 raise Refused("metadata-write", f"{op} resizes a tensor")
         kernel.results = [None if value is None else self.adopt(value) for value in returned]
+        if facts.name in rules.RETURN_PARTS and result[-1]:
+            self._span_storage(result[-1][0])
         aliases = [
             self.view(value)
             for value, new in zip(returned, kernel.results, strict=True)
@@ -216,9 +235,24 @@ class Tape(private_torch.Interceptor):
         ]
         if any(view.offset for view in filter(None, kernel.results)):
             raise Refused("storage", f"{op} returns a part of a larger tensor")
-        if any(kernel.results) and not set(aliases) <= set(kernel.writes):
-            raise Refused("storage", f"{op} returns both new tensors and views")
-        if kernel.writes or not aliases:
-            if refusal := self._driver.objection(kernel, self.plan):
-                raise Refused(*refusal)
-            self.plan.kernels.append(kernel)
+        if aliases and not (kernel.writes or any(kernel.results)):
+            return False
+        if any(kernel.results) and aliases and facts.name not in rules.RETURN_PARTS:
+            operands = set(map(id, leaves(list(given.values()))))
+            pairs = zip(returned, kernel.results, strict=True)
+            if not all(new or value is None or id(value) in operands for value, new in pairs):
+                raise Refused("storage", f"{op} returns both new tensors and views")
+        if refusal := self._driver.objection(kernel, self.plan):
+            raise Refused(*refusal)
+        self.plan.kernels.append(kernel)
+        return True
+
+
+def _with_seeds_on_device(op: Operator, given: dict[str, Any], result: Any) -> Any:
+    """Efficient attention returns its seed on the device in a capture, and otherwise on the host.
+
+    Without dropout nothing reads it, so the recording may go on with what a capture would get.
+    """
+    if op is not _aten._scaled_dot_product_efficient_attention.default or given.get("dropout_p"):
+        return result
+    return *result[:2], *[result[0].new_empty(seed.shape, dtype=seed.dtype) for seed in result[2:]]

@@ -57,6 +57,8 @@ def guard_ambient(trace: Trace) -> None:
         for reader in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
             _pinned(trace, reader)
         _pinned(trace, torch.get_default_dtype)
+        if torch.backends.cuda.is_built():
+            _pinned(trace, private_torch.default_tensor_device)
         if _pinned(trace, private_torch.any_autocast):
             for device in ("cpu", "cuda", "xpu", "mps"):
                 if _pinned(trace, torch.is_autocast_enabled, device):

@@ -17,6 +17,7 @@ from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.pytorch.tensor_table import Operation
 from sot.executor.table import Executor, Keywords, kind_of, unsupported
+from sot.ir.layers import operations_in
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Stop
 from sot.trace.symbols import JOURNAL, START, Node, Tree
@@ -182,7 +183,7 @@ def _record(ex: Executor, node: Node, is_lasting: bool) -> None:
     """Add a node. A failure that cannot be undone needs the user's stack for its traceback."""
     node.place = ex.place()
     ex.trace.graph.nodes.append(node)
-    ex.trace.graph.size += 1
+    ex.trace.graph.size += operations_in(getattr(node.target, "__name__", None))
     ex.progress()
     if is_lasting:
         node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
@@ -307,6 +308,8 @@ def _sizes_come_from_values(
     op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands
 ) -> bool:
     stem = op.stem
+    if op.name.startswith("_foreach_"):
+        return False
     if stem == "where":
         return len(args) + len(kwargs) == 1
     if stem == "one_hot":

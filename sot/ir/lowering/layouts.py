@@ -9,6 +9,7 @@ import torch
 
 from sot import private_torch
 from sot.ir.plan import leaves, tensors_in
+from sot.private_torch.switches import kernel_switches
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -78,7 +79,7 @@ class Modes(NamedTuple):
             torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
             tuple((device, torch.get_autocast_dtype(device)) for device in devices),
             private_torch.default_devices(),
-            (torch.get_default_dtype(), private_torch.kernel_switches()),
+            (torch.get_default_dtype(), kernel_switches()),
         )
 
     def lowered(self) -> "Modes":

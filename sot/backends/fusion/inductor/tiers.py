@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -12,9 +12,10 @@ from torch.fx import Graph
 
 from sot.backends.fusion.inductor import jobs, stretches
 from sot.backends.replay import choice
-from sot.backends.replay.driver import Driver, Refusal, Refused, Replay, report
+from sot.backends.replay.driver import Driver, Refusal, Refused, Replay, Unreplayable, report
 from sot.backends.replay.host import HostDriver
 from sot.backends.replay.layer import ReplayBackend
+from sot.backends.replay.pools import Pool
 from sot.backends.replay.python_replay import PythonReplay
 from sot.ir.plan import Plan
 
@@ -44,6 +45,10 @@ class TieredReplay:
     def nbytes(self) -> int:
         return sum(replay.nbytes for replay in (self._replay, self._rival) if replay)
 
+    @property
+    def pools(self) -> Collection[Pool]:
+        return {pool for replay in (self._replay, self._rival) if replay for pool in replay.pools}
+
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         if not self.is_decided and self._driver.available():
             if rival := self._rival or self._advance():
@@ -60,10 +65,9 @@ class TieredReplay:
                     raise RuntimeError(self._job.error)
                 self._parts = self._job.parts
                 plan = stretches.splice(self._plan, self._parts)
-                on_host = isinstance(self._driver, HostDriver)
-                self._rival = (
-                    PythonReplay(plan) if on_host else self._driver.load(plan, self._static)
-                )
+                on_host, uncaptured = isinstance(self._driver, HostDriver), PythonReplay(plan)
+                self._rival = uncaptured if on_host else self._driver.load(plan, self._static)
+                return uncaptured  # a first run loads and tunes kernels, which a capture forbids
         except Exception as error:
             self._keep_replay("compiler-failed", f"inductor failed: {error}".partition("\n")[0])
         return self._rival
@@ -84,19 +88,19 @@ class TieredReplay:
         self, rival: Replay, inputs: Sequence[Any], scalars: Sequence[Any]
     ) -> tuple[Any, ...] | None:
         ours, theirs = self._times
-        replay, times = (rival, theirs) if len(theirs) < len(ours) else (self._replay, ours)
+        replay, times = (rival, theirs) if len(theirs) <= len(ours) else (self._replay, ours)
         start = self._now()
         try:
             outputs = replay.run(inputs, scalars)
-        except Refused as refused:
+        except (Refused, Unreplayable) as refused:
             if replay is not rival:
                 raise
             self._keep_replay("compiler-failed", f"inductor's code cannot replay: {refused}")
             return None
         times.append(math.inf if outputs is None else self._now() - start)
-        if len(theirs) >= _ROUNDS and min(theirs) < _MARGIN * min(ours):
+        if len(ours) >= _ROUNDS and min(theirs) < _MARGIN * min(ours):
             self._replay, self._rival, self.is_decided = rival, None, True
-        elif len(theirs) >= _ROUNDS:
+        elif len(ours) >= _ROUNDS:
             self._keep_replay("no-gain", "inductor's code is no faster than the replay")
         return outputs
 

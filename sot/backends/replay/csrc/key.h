@@ -3,8 +3,8 @@
 #pragma once
 
 #include "objects.h"
+#include "switches.h"
 
-#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/GradMode.h>
@@ -136,25 +136,16 @@ class Key {
 
   void add_modes() {
     add_function_modes();
-    auto& context = at::globalContext();
     const auto local = c10::impl::tls_local_dispatch_key_set();
+    const auto put_switches = [this](auto... values) { put(values...); };
     put(local.included_.raw_repr(), local.excluded_.raw_repr(), c10::GradMode::is_enabled(),
         c10::get_default_dtype_as_scalartype(),
-        at::autocast::get_autocast_dtype(at::kCPU), at::get_num_threads(),
-        context.deterministicAlgorithms(), context.userEnabledMkldnn(),
-        context.userEnabledFlashSDP(), context.userEnabledMathSDP(),
-        context.allowFP16BF16ReductionMathSDP());
-    for (auto backend : context.sDPPriorityOrder()) put(backend);
+        at::autocast::get_autocast_dtype(at::kCPU), at::get_num_threads());
+    read_common_switches(put_switches);
     if (!on_cuda_) return;
-    put(c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice().index());
-    put(at::autocast::get_autocast_dtype(at::kCUDA), context.userEnabledCuDNN(),
-        context.benchmarkCuDNN(), context.deterministicCuDNN(),
-        context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP(),
-        context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS(),
-        context.allowFP16AccumulationCuBLAS());
-    for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
-      put(context.float32Precision(at::Float32Backend::CUDA, op));
-    }
+    put(c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice().index(),
+        at::autocast::get_autocast_dtype(at::kCUDA));
+    read_cuda_switches(put_switches);
   }
 
   c10::SmallVector<char, 2048> bytes_;

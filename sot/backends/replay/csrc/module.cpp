@@ -1,5 +1,6 @@
 // The native half of the replay layer, as a Python module. It is one translation unit.
 
+#include "capture.h"
 #include "guards.h"
 #include "key.h"
 #include "program.h"
@@ -43,6 +44,11 @@ PyObject* run(PyObject* const* args) {
   return program ? program->run(args[1], args[2]) : nullptr;
 }
 
+PyObject* capture_program(PyObject* const* args) {
+  Program* program = program_in(args[0]);
+  return program ? capture(*program, args[1], args[2], args + 3) : nullptr;
+}
+
 // The step that made this thread's last run fail, or -1, and whether its result was unexpected.
 PyObject* last_failure(PyObject* const*) {
   const long long step = std::exchange(failed_step, -1);
@@ -64,6 +70,8 @@ PyMethodDef methods[] = {
     {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
     {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
     {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
+    {"can_capture", (PyCFunction)(void*)exported<can_capture, 1>, METH_FASTCALL, nullptr},
+    {"capture", (PyCFunction)(void*)exported<capture_program, 7>, METH_FASTCALL, nullptr},
     {"last_failure", (PyCFunction)(void*)exported<last_failure, 0>, METH_FASTCALL, nullptr},
     {"load_guards", (PyCFunction)(void*)exported<load_guards, 1>, METH_FASTCALL, nullptr},
     {},

@@ -29,8 +29,9 @@ struct View {
 };
 
 at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype, const View& view) {
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  const auto key = c10::computeDispatchKey(dtype.toScalarType(), c10::kStrided, storage.device());
+  auto tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.size, view.stride, view.offset);
   return tensor;
 }
@@ -66,7 +67,7 @@ struct Buffer {
 
   void point_at(const void* memory) {
     data = static_cast<char*>(const_cast<void*>(memory));
-    if (boxed) window.set_data_ptr_noswap(c10::DataPtr(data, c10::Device(c10::kCPU)));
+    if (boxed) window.set_data_ptr_noswap(c10::DataPtr(data, window.device()));
   }
   void own(c10::Storage storage) {
     owner = std::move(storage);

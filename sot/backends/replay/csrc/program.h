@@ -1,4 +1,4 @@
-// A host program: read once from Python, then run without the GIL.
+// A program: read once from Python, then run without the GIL, or captured with it.
 //
 // Each buffer is a storage that owns nothing, and each view a tensor made once on it. A call only
 // points the storages at memory: the caller's inputs, the arena, or what a kernel returned.
@@ -8,6 +8,7 @@
 #include "parts.h"
 
 #include <c10/core/InferenceMode.h>
+#include <c10/util/FunctionRef.h>
 
 #include <atomic>
 #include <cmath>
@@ -18,6 +19,23 @@ struct Warnings : c10::WarningHandler {
   std::vector<std::string> messages;
   void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
 };
+
+using Steps = const c10::function_ref<void()>;
+
+void without_gil(Steps& steps) {
+  Warnings warnings;
+  {
+    struct Released {
+      PyThreadState* state = PyEval_SaveThread();
+      ~Released() noexcept(false) { PyEval_RestoreThread(state); }
+    } released;
+    c10::WarningUtils::WarningHandlerGuard handler(&warnings);
+    steps();
+  }
+  for (const auto& message : warnings.messages) {
+    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw PythonError{};
+  }
+}
 
 thread_local int64_t failed_step = -1;
 thread_local bool diverged = false;
@@ -34,8 +52,11 @@ class Program {
     views_.clear();
   }
 
-  // Returns None, having done nothing, if the program is in use or cannot take these numbers.
-  PyObject* run(PyObject* inputs, PyObject* numbers) {
+  PyObject* run(PyObject* inputs, PyObject* numbers) { return run(inputs, numbers, without_gil); }
+
+  // `around` gets a function that runs the steps. Returns None, having done nothing, if the program
+  // is in use or cannot take these numbers.
+  PyObject* run(PyObject* inputs, PyObject* numbers, c10::function_ref<void(Steps&)> around) {
     if (busy_.exchange(true)) Py_RETURN_NONE;
     struct Release {
       Program& program;
@@ -52,11 +73,8 @@ class Program {
     collect(inputs);
     TORCH_CHECK_VALUE(tensors_.size() == input_count_, "wrong number of input tensors");
     bind_inputs();
-    Warnings warnings;
-    execute(warnings);
-    for (const auto& message : warnings.messages) {
-      if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw PythonError{};
-    }
+    const auto steps = [this] { execute(); };
+    around(steps);
     return build_outputs();
   }
 
@@ -66,9 +84,9 @@ class Program {
     Ref constants = field(program, "constants");
     for (auto* buffer : items(buffers)) {
       const int64_t index = buffers_.size(), input = optional_index(field(buffer, "input"));
-      Ref dtype = field(buffer, "dtype");
+      Ref dtype = field(buffer, "dtype"), device = field(buffer, "device");
       c10::Storage window(c10::Storage::use_byte_size_t(), integer(field(buffer, "nbytes")),
-                          c10::DataPtr(nullptr, c10::Device(c10::kCPU)));
+                          c10::DataPtr(nullptr, ((THPDevice*)device.object)->device));
       buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type),
                           input, View(field(buffer, "root")).offset});
       Ref key(PyLong_FromLongLong(index));
@@ -193,6 +211,10 @@ class Program {
   bool set_numbers(PyObject* numbers) {
     for (const Slot& slot : slots_) {
       PyObject* given = items(numbers).at(slot.slot);
+      if (is_tensor(given)) {
+        steps_[slot.step].arguments[slot.argument] = unpack(given);
+        continue;
+      }
       int overflow = 0;
       if (PyLong_Check(given)) PyLong_AsLongLongAndOverflow(given, &overflow);
       if (overflow) return false;
@@ -232,12 +254,7 @@ class Program {
     for (int64_t input : bumped_) unpack(tensors_[input]).unsafeGetTensorImpl()->bump_version();
   }
 
-  void execute(Warnings& warnings) {
-    struct WithoutGil {
-      PyThreadState* state = PyEval_SaveThread();
-      ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state); }
-    } without_gil;
-    c10::WarningUtils::WarningHandlerGuard handler(&warnings);
+  void execute() {
     c10::InferenceMode no_autograd;
     c10::impl::ExcludeDispatchKeyGuard kernels_only(
         c10::autocast_dispatch_keyset | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView));

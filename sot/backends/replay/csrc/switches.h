@@ -1,0 +1,68 @@
+// The global switches that change a kernel, its result or its errors.
+// `sot/private_torch/switches.py` lists the same ones, and a test flips each.
+
+#pragma once
+
+#include "objects.h"
+
+#include <ATen/Context.h>
+
+#include <limits>
+
+namespace torch::tensors {
+c10::DispatchKey get_default_dispatch_key();
+}
+
+// For a switch that not every release of torch has.
+#define IF_PRESENT(getter) \
+  [](auto& c) { if constexpr (requires { c.getter(); }) return c.getter(); else return 0; }(context)
+
+namespace dy2st {
+
+bool flushes_denormals() {
+  volatile double tiny = std::numeric_limits<double>::denorm_min();
+  return tiny * 2 == 0;
+}
+
+template <class Put>
+void read_precisions(at::Float32Backend backend, Put put) {
+  for (auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
+    put(at::globalContext().float32Precision(backend, op));
+  }
+}
+
+template <class Put>
+void read_common_switches(Put put) {
+  auto& context = at::globalContext();
+  put(context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
+      context.deterministicFillUninitializedMemory(), torch::tensors::get_default_dispatch_key(),
+      flushes_denormals(), context.userEnabledMkldnn(), context.deterministicMkldnn(),
+      context.userEnabledNNPACK(), context.allowFP16ReductionCPU(), context.userEnabledFlashSDP(),
+      context.userEnabledMathSDP(), context.allowFP16BF16ReductionMathSDP());
+  for (auto backend : context.sDPPriorityOrder()) put(backend);
+  read_precisions(at::Float32Backend::MKLDNN, put);
+}
+
+// TunableOp's C++ interface needs CUDA's headers.
+bool ask_torch(const char* getter) {
+  static PyObject* module = Ref(PyImport_ImportModule("torch._C")).share();
+  return Ref(PyObject_CallMethod(module, getter, nullptr)).object == Py_True;
+}
+
+template <class Put>
+void read_cuda_switches(Put put) {
+  auto& context = at::globalContext();
+  put(context.userEnabledCuDNN(), context.benchmarkCuDNN(), context.benchmarkLimitCuDNN(),
+      context.deterministicCuDNN(), IF_PRESENT(cudnnDepthwiseKernel), context.immediateMiopen(),
+      context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP(),
+      IF_PRESENT(userEnabledFA3SDP), context.userEnabledOverrideableSDP(),
+      context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS(),
+      context.allowFP16AccumulationCuBLAS(), IF_PRESENT(preferCublasltGroupedGemm),
+      context.blasPreferredBackend(), context.linalgPreferredBackend(),
+      context._SMCarveout_EXPERIMENTAL().value_or(-1));
+  read_precisions(at::Float32Backend::CUDA, put);
+  const bool is_tunable = ask_torch("_cuda_tunableop_is_enabled");
+  put(is_tunable, is_tunable && ask_torch("_cuda_tunableop_tuning_is_enabled"));
+}
+
+}  // namespace dy2st
