@@ -25,7 +25,8 @@ ON_CUDA = """
     _get_cublas_allow_fp16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
     _get_cublas_allow_bf16_reduced_precision_reduction _get_cublaslt_prefer_grouped_gemm
     _get_blas_preferred_backend _get_linalg_preferred_backend _get_sm_carveout_experimental
-    _cuda_tunableop_is_enabled _cuda_tunableop_tuning_is_enabled
+    _cuda_tunableop_is_enabled _cuda_tunableop_tuning_is_enabled _cuda_getCublasWorkspaceSize
+    _cuda_getCublasLtWorkspaceSize
 """.split()
 
 

@@ -60,13 +60,13 @@ def assert_usable(backend):
 def test_an_operator_that_fails_a_capture_splits_the_graph(either, monkeypatch):
     def function(x):
         for _ in range(2):
-            x = torch.normal(noisy(x), x.abs())  # it checks the deviation on the host
+            x = torch.histc(noisy(x), 4)  # it reads the range on the host
         return x.cos()
 
     monkeypatch.setattr(graph_rules, "is_listed", lambda op: True)
     assert compare(either, function, lambda _: (randn(4),), calls=10) >= 3 * 4
     assert codes() == {"capture-failed"}
-    assert all("aten.normal" in record.reason for record in report.counters.records)
+    assert all("aten.histc" in record.reason for record in report.counters.records)
     assert_usable(either)
 
 

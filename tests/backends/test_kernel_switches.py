@@ -91,7 +91,7 @@ def _default_device(name):
 
 def _flip(getter):
     """Most setters have their getter's name, and most switches are on or off."""
-    setter = re.sub(r"_get_(\w+)_sdp_enabled", r"_set_sdp_use_\1", getter).replace("get_", "set_")
+    setter = re.sub(r"_get_(\w+)_sdp_enabled", r"_set_sdp_use_\1", getter).replace("_get", "_set")
     write, other = {
         "_get_deterministic_algorithms_warn_only": (_determinism, None),
         "_get_default_device": (_default_device, "cuda"),
@@ -99,6 +99,8 @@ def _flip(getter):
         "_cuda_get_cudnn_benchmark_limit": (None, 3),
         "_get_blas_preferred_backend": (None, C._BlasBackend.Cublaslt),
         "_get_linalg_preferred_backend": (None, C._LinalgBackend.Cusolver),
+        "_cuda_getCublasWorkspaceSize": (None, 1 << 22),
+        "_cuda_getCublasLtWorkspaceSize": (None, 1 << 18),
         "_get_sm_carveout_experimental": (None, 8),
         "_cuda_tunableop_is_enabled": (torch.cuda.tunable.enable, None),
         "_cuda_tunableop_tuning_is_enabled": (torch.cuda.tunable.tuning_enable, None),
@@ -133,9 +135,7 @@ def test_a_switch_changes_the_key(runtime, device, getter):
             pass
     except RuntimeError as error:
         pytest.skip(f"this machine cannot flip it: {error}")
-    tunable = _flip("_cuda_tunableop_is_enabled") if "tuning" in getter else warnings.catch_warnings
-    with tunable():
-        assert_changes_both_keys(runtime, device, flipped)
+    assert_changes_both_keys(runtime, device, flipped)
 
 
 @pytest.mark.parametrize("operation", ["matmul", "conv", "rnn"])

@@ -79,9 +79,10 @@ def failed_capture(rig: Rig) -> None:
     rig.same(lambda wrap: list(map(wrap(lambda x: scaled(x.sin()).cos()), rig.randn(6, 9))))
     if rig.device != "cuda":
         return
+    torch.use_deterministic_algorithms(False)
 
     def reads_inside(x: torch.Tensor) -> torch.Tensor:
-        return torch.normal(x.sin() + torch.rand_like(x), x.abs()).cos()
+        return torch.histc(x.sin() + torch.rand_like(x), 8).cos()
 
     with mock.patch.object(graph_rules, "is_listed", lambda op: True):
         rig.same(lambda wrap: list(map(wrap(reads_inside), rig.randn(12, 8))), may_fail=True)

@@ -43,11 +43,18 @@ void read_common_switches(Put put) {
   read_precisions(at::Float32Backend::MKLDNN, put);
 }
 
-// TunableOp's C++ interface needs CUDA's headers.
-bool ask_torch(const char* getter) {
-  static PyObject* module = Ref(PyImport_ImportModule("torch._C")).share();
-  return Ref(PyObject_CallMethod(module, getter, nullptr)).object == Py_True;
-}
+// A getter of `torch._C`, for a switch whose C++ interface needs CUDA's headers. Absent, it gives 0.
+class Getter {
+ public:
+  explicit Getter(const char* name)
+      : function_(PyObject_GetAttrString(Ref(PyImport_ImportModule("torch._C")), name)) {
+    PyErr_Clear();
+  }
+  int64_t operator()() const { return function_ ? integer(Ref(PyObject_CallNoArgs(function_))) : 0; }
+
+ private:
+  PyObject* function_;
+};
 
 template <class Put>
 void read_cuda_switches(Put put) {
@@ -61,8 +68,10 @@ void read_cuda_switches(Put put) {
       context.blasPreferredBackend(), context.linalgPreferredBackend(),
       context._SMCarveout_EXPERIMENTAL().value_or(-1));
   read_precisions(at::Float32Backend::CUDA, put);
-  const bool is_tunable = ask_torch("_cuda_tunableop_is_enabled");
-  put(is_tunable, is_tunable && ask_torch("_cuda_tunableop_tuning_is_enabled"));
+  static const Getter getters[] = {
+      Getter("_cuda_tunableop_is_enabled"), Getter("_cuda_tunableop_tuning_is_enabled"),
+      Getter("_cuda_getCublasWorkspaceSize"), Getter("_cuda_getCublasLtWorkspaceSize")};
+  for (const Getter& getter : getters) put(getter());
 }
 
 }  // namespace dy2st
