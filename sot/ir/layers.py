@@ -4,7 +4,7 @@ _WHOLE_LAYERS = frozenset(
     """lstm gru rnn_tanh rnn_relu _cudnn_rnn _transformer_encoder_layer_fwd
     _native_multi_head_attention""".split()
 )
-_OPERATIONS_IN_A_LAYER = 10
+_OPERATIONS_IN_A_LAYER = 16
 
 
 def operations_in(name: str | None) -> int:

@@ -1,34 +1,12 @@
 """The private parts of torch's CUDA allocator. CPU builds lack these functions."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
-
-
-def hold_pool(device: int, pool: Any) -> None:
-    """Keep a pool from being freed, as a graph in it would, until `release_pool`."""
-    _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-    _C._cuda_endAllocateToPool(device, pool)
-
-
-def release_pool(device: int, pool: Any) -> None:
-    _C._cuda_releasePool(device, pool)
-
-
-@contextmanager
-def allocating_from(device: int, pool: Any) -> Iterator[None]:
-    """`torch.cuda.use_mem_pool` without a `MemPool`, whose destructor waits for the device."""
-    _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-    try:
-        yield
-    finally:
-        _C._cuda_endAllocateToPool(device, pool)
-        release_pool(device, pool)
 
 
 def segments(pool: tuple[int, int]) -> list[dict[str, Any]]:

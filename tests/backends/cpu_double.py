@@ -141,7 +141,7 @@ class PlainDevice:
     def can_capture(self, plan):
         return True
 
-    def allocate(self, buffers, pool):
+    def allocate(self, buffers, pool, need):
         with torch.inference_mode(False):
             return [torch.empty(b.length, dtype=b.dtype, device=b.device) for b in buffers]
 

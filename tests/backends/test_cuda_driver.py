@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from hand_graphs import assert_identical, codes, compare, graph_of, hot, layer, randn, replays
 
 from sot import report
-from sot.backends.replay import cuda, cuda_capture, cuda_runtime, graph_rules
+from sot.backends.replay import cuda, cuda_capture, cuda_runtime, graph_rules, native
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +37,8 @@ def inject(monkeypatch, action):
     monkeypatch.setattr(cuda_capture, "_is_alone", lambda: True)
 
     def kernel_function(plan):
+        if not plan.inputs:  # it only allocates
+            return build(plan)
         return lambda *args: (build(plan)(*args), action())[0]
 
     monkeypatch.setattr(cuda_capture, "kernel_function", kernel_function)
@@ -265,7 +268,47 @@ def test_a_call_does_not_wait_for_another_threads_turn(backend):
         assert torch.equal(run(x, x)[0], layer(x, x)) and replays() == 2
 
 
+def test_another_thread_may_need_the_cache_flushed(backend):
+    sizes, weight = itertools.cycle(range(300, 460, 20)), randn(8, 8)
+    run, total = backend(graph_of(layer), []), torch.cuda.mem_get_info()[1]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (2 << 30)) / total)
+    try:
+        with beside(lambda: torch.empty(next(sizes) << 20, dtype=torch.uint8, device="cuda")):
+            for rows in [*range(1, 41)] * 3:
+                run(randn(rows, 8), weight)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert replays() >= 40
+
+
+WRITES = {
+    "a slice": lambda out, x, index: out[0].copy_(x.sin()).sum(),
+    "an index": lambda out, x, index: out.index_copy_(0, index, x.sin()[None])[0].sum(),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_the_rest_of_a_written_input_is_left_to_other_writers(backend, monkeypatch, name):
+    out, x, index = torch.zeros(2, 4, device="cuda"), randn(4), torch.tensor([0], device="cuda")
+    run, replay = hot(backend, WRITES[name], out, x, index), cuda._Graph.replay
+    monkeypatch.setattr(cuda._Graph, "replay", lambda self: (out[1].fill_(7), replay(self))[1])
+    run(out, x.add_(1), index)
+    assert replays() == 3 and out.tolist() == [x.sin().tolist(), [7] * 4]
+
+
 # The program's own graphs and streams
+
+
+def test_the_runtime_may_arrive_during_the_programs_capture(backend, monkeypatch):
+    x = randn(4, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "runtime", lambda: None)
+        patch.setattr(cuda_capture, "_is_alone", lambda: True)
+        run = hot(backend, layer, x, x)
+    theirs, (y,) = _own_graph(lambda: run(x, x), torch.cuda.Stream())
+    theirs.replay()
+    assert torch.equal(y, layer(x, x)) and torch.equal(run(x, x)[0], y) and replays() == 3
 
 
 def _own_graph(function, stream):

@@ -9,7 +9,7 @@ import torch
 from hand_graphs import codes, graph_of, hot, layer, randn, replays
 
 from sot import OpcodeExecutorCache, flags
-from sot.backends.replay import budget, cuda
+from sot.backends.replay import budget, cuda, cuda_memory
 from sot.private_torch.cuda import segments
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +63,7 @@ def workspaces():
 
 def leave_room(nbytes):
     torch.cuda.reset_peak_memory_stats()
+    cuda.device(torch.cuda.current_device())._memory._peak = 0
     torch.cuda.set_per_process_memory_fraction((reserved() + nbytes) / torch.cuda.mem_get_info()[1])
 
 
@@ -110,15 +111,19 @@ def test_a_graph_that_exceeds_the_budget_runs_eagerly(backend, base):
     assert run and replays() == before and codes() == {"budget"} and reserved() == base
 
 
-def test_graphs_are_given_up_as_the_program_grows(backend, base):
+@pytest.mark.parametrize("goes_on_calling", [True, False])
+def test_graphs_are_given_up_as_the_program_grows(backend, base, monkeypatch, goes_on_calling):
+    if goes_on_calling:  # as without the native runtime, which watches the allocator
+        monkeypatch.setattr(cuda_memory, "_memories", [])
     leave_room(room := 8 * workspaces() + 512 * MIB)
     x, before = randn(2 * MIB), replays()
     run, held = hot(backend, lambda x: x.sin().cos(), x), []
     assert replays() == before + 2
     while torch.cuda.memory_allocated() < base + room - 96 * MIB - workspaces():
         held.append(torch.empty(32 * MIB, dtype=torch.uint8, device="cuda"))
-        time.sleep(0.02)
-        assert torch.equal(run(x)[0], x.sin().cos())
+        if goes_on_calling:
+            time.sleep(0.02)
+            assert torch.equal(run(x)[0], x.sin().cos())
     assert budget.in_use() < MIB
 
 
@@ -131,6 +136,23 @@ def test_an_allocation_that_fails_succeeds_when_tried_again(backend, base):
         torch.empty(room - 64 * MIB, dtype=torch.uint8, device="cuda")
     torch.empty(room - 64 * MIB, dtype=torch.uint8, device="cuda")
     assert torch.equal(run(x)[0], x.sin().cos())
+
+
+def test_a_peak_counts_after_the_program_has_reset_it(backend):
+    leave_room(room := 8 * workspaces() + 1024 * MIB)
+    torch.empty(room - 128 * MIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = replays()
+    assert hot(backend, lambda x: x.sin().cos(), randn(4 * MIB)) and replays() == before
+
+
+def test_a_pair_needs_room_for_a_second_set_of_gradients(backend):
+    weights = [torch.nn.Parameter(randn(2048, 2048)) for _ in range(4)]
+    leave_room(2 * 64 * MIB - 8 * MIB)
+    run = backend(graph_of(lambda x, w, w1, w2, w3: (x @ w @ w1 @ w2 @ w3).sum()), [])
+    for _ in range(5):
+        run(randn(2, 2048), *weights)[0].backward()
+    assert codes() == {"budget"}
 
 
 def test_activations_outlive_their_graph(backend, weight):

@@ -2,7 +2,6 @@
 
 import gc
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -168,10 +167,21 @@ def test_everyday_layers_replay_as_a_pair(backend, name, dtype):
         losses = (run(randn(4, 6, 16).to(dtype)).sin().mean() for _ in range(8))
         return [torch.autograd.grad(loss, weights) for loss in losses]
 
-    got = observe(partial(to_static, backend="cudagraph"))
+    got = observe(to_static)
     torch.testing.assert_close(got, observe(lambda f: f), rtol=1e-3, atol=1e-3)
-    assert replays() >= 10
+    assert replays() == 5 + 4
     assert [r for r in report.counters.records if r.kind == "refusal"] == []
+
+
+@pytest.mark.parametrize("tracks", [False, True])
+def test_a_network_that_has_trained_with_dropout_replays_in_eval_mode(backend, tracks):
+    model, x = nn.LSTM(16, 16, 2, dropout=0.2).cuda(), randn(4, 6, 16)
+    model(x)
+    want, run = model.eval()(x), to_static(model)
+    for _ in range(6):
+        with torch.set_grad_enabled(tracks):
+            torch.testing.assert_close(run(x), want)
+    assert replays() == 3
 
 
 @pytest.mark.parametrize("new_state", ["another", "a copy"])

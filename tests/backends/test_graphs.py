@@ -75,6 +75,17 @@ def test_data_behind_an_attribute_is_copied_and_parameters_are_not(double):
     assert len(double.graphs) == 6 and double.captures == 7 and codes() == {"moving-input"}
 
 
+def test_an_indexed_write_to_an_input_that_moves_runs_eagerly(double):
+    def function(x, index):
+        return x.index_fill_(0, index.abs(), 1).sin()
+
+    def inputs(turn):
+        return torch.randn(4), torch.tensor([turn % 4])
+
+    assert compare(double.backend, function, inputs, calls=16) > 8
+    assert codes() == {"moving-input"}
+
+
 def test_bound_inputs_on_one_storage_may_be_written(double):
     flat = torch.zeros(8)
 

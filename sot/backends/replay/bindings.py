@@ -1,12 +1,15 @@
 """Which inputs a device graph reads in place, and which each call copies to a fixed address."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from sot import private_torch
-from sot.backends.replay.driver import Refusal, Refused
+from sot.backends.replay import graph_rules
+from sot.backends.replay.driver import Refusal, Refused, Unreplayable
 from sot.backends.replay.pools import is_in_a_pool
 from sot.ir.plan import Plan, View
 
@@ -26,8 +29,26 @@ _MOST_ADDRESSES_OF_DATA = 4
 """A small tensor that is no parameter and has come at more addresses is data, not a weight."""
 
 
+class Part(NamedTuple):
+    """What a plan writes of the input tensor at this position."""
+
+    position: int
+    view: View | None
+    """Its offset counts from the tensor's. None stands for all of it."""
+
+    def of(self, tensors: Tensors | Mapping[int, torch.Tensor]) -> torch.Tensor:
+        whole = tensors[self.position]
+        if (view := self.view) is None:
+            return whole
+        return whole.as_strided(view.size, view.stride, whole.storage_offset() + view.offset)
+
+
 class Bindings:
-    """`static` tells, for each input tensor, whether its address is likely to stay."""
+    """`static` tells, for each input tensor, whether its address is likely to stay.
+
+    Another thread or stream may be writing the rest of an input, so only what the plan writes is
+    copied back. Where indices decide that, the input must be bound.
+    """
 
     def __init__(self, plan: Plan, static: Sequence[bool]) -> None:
         self._plan, self._written = plan, plan.written()
@@ -40,20 +61,27 @@ class Bindings:
         """For each buffer: its first tensor, the bytes before that one's start, and its size."""
         self.freed: Counter[int] = Counter()
         """By input position: how often memory that a graph was bound to has been freed."""
-        self._bind([b for b, at in self._members.items() if all(static[i] for i in at)])
+        self._scatters = [k for k in plan.kernels if graph_rules.writes_chosen_elements(k.op)]
+        scattered = {view.buffer for kernel in self._scatters for view in kernel.writes}
+        stay = {b for b, at in self._members.items() if all(static[i] for i in at)}
+        self._bind([buffer for buffer in self._members if buffer in stay or buffer in scattered])
 
     def _bind(self, bound: list[int]) -> None:
         plan, copied = self._plan, sorted(self._members.keys() - bound)
         views = {at: plan.input_view(at) for buffer in copied for at in self._members[buffer]}
         if any(len(self._members[buffer]) > 1 for buffer in self._written.intersection(copied)):
             raise Refused("aliased-inputs", "an input that is written shares its memory")
+        if nodes := [k.node for k in self._scatters if any(v.buffer in copied for v in k.writes)]:
+            refusal = Refusal("moving-input", "it writes chosen elements of an input that moves")
+            raise Unreplayable(dict.fromkeys(nodes, refusal))
         if any(map(_overlaps_itself, views.values())):
             raise Refused("overlapping-input", "an input's elements overlap in memory")
         self.bound = [self._members[buffer][0] for buffer in bound]
         """The position of the first tensor on each buffer that is read in place."""
         self.copied = views
         self.copied_buffers = copied
-        self.copied_back = [at for at, view in views.items() if view.buffer in self._written]
+        written = [(at, view) for at, view in views.items() if view.buffer in self._written]
+        self.copied_back = [part for at, view in written for part in _parts(plan, at, view)]
         self._leads = {
             at: v.offset * plan.buffers[v.buffer].dtype.itemsize for at, v in views.items()
         }
@@ -107,6 +135,13 @@ class Bindings:
         is_small = self._plan.buffers[buffer].nbytes <= BYTES_PER_LAUNCH
         is_weight = isinstance(tensor, torch.nn.Parameter) or len(self._members[buffer]) > 1
         return is_small and not (is_weight or is_in_a_pool(tensor))
+
+
+def _parts(plan: Plan, position: int, whole: View) -> list[Part]:
+    views = {v: None for kernel in plan.kernels for v in kernel.writes if v.buffer == whole.buffer}
+    if whole in views:
+        return [Part(position, None)]
+    return [Part(position, replace(view, offset=view.offset - whole.offset)) for view in views]
 
 
 def read_inputs(plan: Plan) -> dict[int, list[int]]:

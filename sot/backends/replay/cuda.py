@@ -4,19 +4,21 @@ import os
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import torch
 
-from sot.backends.replay import cuda_capture, cuda_runtime
+from sot.backends.replay import cuda_capture, cuda_runtime, cuda_setup, graph_rules
 from sot.backends.replay.bindings import Tensors
 from sot.backends.replay.cuda_memory import CudaMemory, CudaPool
 from sot.backends.replay.graphs import CaptureFailed, Postponed
 from sot.backends.replay.pools import Pool
 from sot.ir.plan import Buffer, Plan, tensors_in
 from sot.private_torch import cuda as private_cuda
+
+_LARGEST_WORKSPACE = 33 << 20
 
 
 class _Graph:
@@ -75,7 +77,7 @@ class _Turn:
                 self.done.wait(stream)
             self.lane = stream.stream_id
             try:
-                self._memory.look()
+                self._memory.look_now_and_then()
                 yield True
             finally:
                 self.done.record(stream)
@@ -89,7 +91,6 @@ class CudaDevice:
         self._side, self._memory = cuda_runtime.new_stream(index), CudaMemory(index)
         self.turn = _Turn(index, self._memory)
         self.has_room, self.pool = self._memory.has_room, self._memory.pool
-        self.can_capture = cuda_capture.is_possible
         self._capturing: int | None = None
         """The thread that is in `capture`."""
         self._dead: list[tuple[torch.cuda.CUDAGraph, object]] = []
@@ -115,48 +116,60 @@ class CudaDevice:
     def pools_beside(self) -> Collection[Pool]:
         return [self._memory.workspaces]
 
-    def allocate(self, buffers: Sequence[Buffer], pool: Pool) -> list[torch.Tensor]:
-        assert isinstance(pool, CudaPool)
-        with self._on_side_stream(), pool.allocating(), torch.inference_mode(False):
-            return [torch.empty(b.length, dtype=b.dtype, device=b.device) for b in buffers]
+    def can_capture(self, plan: Plan) -> bool:
+        is_first = graph_rules.may_use_cublas(plan) and not self._memory.workspaces.nbytes
+        if is_first and not self.has_room(_LARGEST_WORKSPACE):
+            raise Postponed("budget", "the program may need the memory of cuBLAS's workspace")
+        return cuda_capture.is_possible(plan)
+
+    def allocate(self, buffers: Sequence[Buffer], pool: Pool, need: int) -> Tensors:
+        self._memory.tidy(need)
+        with self._on_side_stream():
+            return self._record(cuda_setup.allocation(buffers), (), (), pool)[1]
 
     def capture(
         self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
     ) -> tuple[_Graph, list[torch.Tensor]]:
         assert isinstance(pool, CudaPool)
+        if uses_cublas := graph_rules.may_use_cublas(plan):
+            with torch.cuda.device(self._index):
+                torch.cuda.current_blas_handle()  # a capture cannot make this thread's
+        with self._on_side_stream():
+            if uses_cublas:
+                # It has a workspace for each thread and stream, and kernels freeze the address.
+                self._record(
+                    cuda_setup.workspaces(self._side.device), (), (), self._memory.workspaces
+                )
+                self._memory.workspaces.measure()
+            owned = pool.measure()
+            graph, roots = self._record(plan, tensors, numbers, pool)
+            windows = list(map(pool.window, roots))
+            del roots
+            if pool.measure() > owned:
+                # A library has kept memory, which the pool's graphs would overwrite. It finds that
+                # memory by the stream, so it will not use it again.
+                pool.is_open, self._side = False, cuda_runtime.new_stream(self._index)
+                raise CaptureFailed(RuntimeError("a kernel keeps memory of the graph's pool"), None)
+            graph.inner.instantiate()
+        return graph, windows
+
+    def _record(
+        self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
+    ) -> tuple[_Graph, Tensors]:
+        assert isinstance(pool, CudaPool)
         graph = _Graph(cuda_capture.generators_of(plan, torch.cuda.default_generators[self._index]))
         constants = tensors_in([numbers, *[[*k.arguments.values()] for k in plan.kernels]])
         weakref.finalize(graph, self._destroy, graph.inner, constants).atexit = False
-        with self._on_side_stream():
-            self._make_workspaces()
-            owned = pool.measure()
-            try:
-                roots = cuda_capture.capture(graph.inner, plan, tensors, numbers, pool.handle)
-                roots = list(map(pool.window, roots))
-            except BaseException as error:
-                pool.measure()
-                if pool.anchor is None or isinstance(error, torch.OutOfMemoryError):
-                    pool.vacate()
-                raise
-        if pool.measure() > owned:
-            # A library has kept memory, which the pool's graphs would overwrite. It finds that
-            # memory by the stream, so it will not use it again.
-            pool.is_open, self._side = False, cuda_runtime.new_stream(self._index)
-            raise CaptureFailed(
-                RuntimeError("a kernel has kept memory from the graph's pool"), None
-            )
-        with torch.cuda.device(self._index):
-            graph.inner.instantiate()
-        pool.anchor = pool.anchor or graph
-        return graph, roots
-
-    def _make_workspaces(self) -> None:
-        """cuBLAS has one for each thread and stream, and kernels freeze its address."""
-        pool = self._memory.workspaces
-        with pool.allocating():
-            square = torch.zeros(2, 2, dtype=torch.float32, device=self._side.device)
-            torch.addmm(square[0], square, square @ square)
-        pool.measure()
+        try:
+            return graph, cuda_capture.capture(graph.inner, plan, tensors, numbers, pool.handle)
+        except torch.OutOfMemoryError:
+            pool.measure()
+            pool.vacate()
+            raise
+        finally:
+            with suppress(RuntimeError):
+                graph.inner.pool()  # it raises if no capture began
+                pool.anchor = pool.anchor or graph
 
     @contextmanager
     def _on_side_stream(self) -> Iterator[None]:

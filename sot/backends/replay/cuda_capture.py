@@ -20,6 +20,7 @@ import torch
 from sot import private_torch
 from sot.backends.replay import cuda_runtime, host_program, native
 from sot.backends.replay.bindings import Tensors
+from sot.backends.replay.cuda_memory import look_everywhere
 from sot.backends.replay.graphs import CaptureFailed, Postponed
 from sot.backends.replay.python_replay import kernel_function
 from sot.ir.plan import Kernel, Output, Plan, leaves
@@ -88,7 +89,9 @@ def _natively(runtime: ModuleType, plan: Plan, arguments: tuple[Any, ...]) -> Te
     bare = replace(plan, bases=bases, outputs=outputs, bumped=[])
     try:
         program = runtime.load(host_program.as_recorded(bare))
-        roots: Tensors | None = runtime.capture(program, *arguments, _SECONDS_FOR_OTHER_THREADS)
+        roots: Tensors | None = runtime.capture(
+            program, *arguments, _SECONDS_FOR_OTHER_THREADS, look_everywhere
+        )
     except torch.OutOfMemoryError:
         runtime.last_failure()
         raise

@@ -23,7 +23,9 @@ LISTED = names(LIST.read_text())
 _KEEPS_OWN_STATE = re.compile(
     "_fft_|_?linalg_(?!vector_norm|cross)|_?cholesky|triangular_solve|lu_|ormqr|geqrf"
 )
+_WRITES_CHOSEN_ELEMENTS = re.compile("index|scatter|put$")
 _MAY_USE_CUDNN = re.compile("cudnn|conv|batch_norm|grid|attention|transformer")
+_MAY_USE_CUBLAS = re.compile("mm|mv$|dot|addr|linear|dist|conv|rnn|attention|transformer")
 
 
 def stem(op: Operator) -> str:
@@ -60,6 +62,17 @@ def is_listed(op: Operator) -> bool:
 def needs_a_warm_thread(plan: Plan) -> bool:
     """cuDNN sets itself up, and chooses its algorithms, once in each thread."""
     return any(_MAY_USE_CUDNN.search(operator_name(kernel.op)) for kernel in plan.kernels)
+
+
+def may_use_cublas(plan: Plan) -> bool:
+    """So may a kernel that is not torch's own."""
+    ops = {kernel.op for kernel in plan.kernels}
+    return any(op.namespace != "aten" or _MAY_USE_CUBLAS.search(stem(op)) for op in ops)
+
+
+def writes_chosen_elements(op: Operator) -> bool:
+    """Whether other tensors' values decide which of its target's elements it writes."""
+    return op.namespace != "aten" or bool(_WRITES_CHOSEN_ELEMENTS.search(stem(op)))
 
 
 def _has_mask(indices: list[View | None], plan: Plan) -> bool:

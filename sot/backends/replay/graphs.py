@@ -19,6 +19,7 @@ from sot.backends.replay.bindings import (
     Addresses,
     Bindings,
     Copier,
+    Part,
     Tensors,
     read_inputs,
 )
@@ -90,7 +91,8 @@ class GraphDevice(Protocol):
     def can_capture(self, plan: Plan) -> bool:
         """False while something that the capture needs is being built. May raise `Postponed`."""
 
-    def allocate(self, buffers: Sequence[Buffer], pool: Pool) -> list[torch.Tensor]: ...
+    def allocate(self, buffers: Sequence[Buffer], pool: Pool, need: int) -> Tensors:
+        """Flat tensors as long as the buffers, for a capture that needs this much in all."""
 
     def capture(
         self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
@@ -138,26 +140,27 @@ class _Capture:
         stand_ins: dict[int, torch.Tensor],
         roots: list[torch.Tensor],
         lent: Sequence[bool],
-        copied_back: Sequence[int],
+        copied_back: Sequence[Part],
     ) -> None:
         self.graph, self.pool, self._roots = graph, pool, roots
         self._positions, self._stand_ins = list(stand_ins), list(stand_ins.values())
-        self._back, self._written = copied_back, [stand_ins[at] for at in copied_back]
+        self._back, self._written = copied_back, [part.of(stand_ins) for part in copied_back]
         self._cloned = [index for index, is_lent in enumerate(lent) if not is_lent]
         self._first_lent = lent.index(True) if any(lent) else None
         self._results = [roots[index] for index in self._cloned]
         self._copy_in = Copier(self._stand_ins)
         self._copy_out = Copier([*self._written, *self._results])
 
-    def run(self, tensors: Tensors) -> Tensors | None:
+    def run(self, tensors: Tensors) -> Tensors:
+        """Raises `Postponed`, with nothing done, if this graph is of no more use."""
         try:
             clones = _room_for(self._results)
         except torch.OutOfMemoryError:
-            return None  # the pools have been given up, so an eager run may fit
+            raise Postponed("budget", "the device has no memory for a graph's results") from None
         self._copy_in(self._stand_ins, [tensors[position] for position in self._positions])
         if not self.graph.replay():
-            return None
-        targets = [*[tensors[position] for position in self._back], *clones]
+            raise Postponed("moving-input", "a generator has been given another state")
+        targets = [*[part.of(tensors) for part in self._back], *clones]
         self._copy_out(targets, [*self._written, *self._results])
         if (first := self._first_lent) is None:
             return clones
@@ -229,9 +232,11 @@ class GraphReplay:
             if capture is None:
                 return None
             self._numbers.write(scalars)
-            if (roots := capture.run(tensors)) is None:
+            try:
+                roots = capture.run(tensors)
+            except Postponed as postponed:
                 self.leave(capture.pool)
-                self._postpone()
+                self._postpone(postponed.refusal)
                 return None
         if self._plan.bumped:
             torch.autograd.graph.increment_version([tensors[i] for i in self._plan.bumped])
@@ -252,8 +257,7 @@ class GraphReplay:
             if self._device.can_capture(self._plan) and self._is_due(tensors, purpose):
                 return self._capture(tensors, purpose)
         except Postponed as postponed:
-            self._note(postponed.refusal)
-            self._postpone()
+            self._postpone(postponed.refusal)
         except CaptureFailed as failure:
             # The first failure may come from something that another thread did.
             if self._has_failed:
@@ -261,12 +265,13 @@ class GraphReplay:
             self._has_failed = True
         return None
 
-    def _postpone(self) -> None:
+    def _postpone(self, refusal: Refusal) -> None:
+        self._note(refusal)
         self._pause = min(2 * self._pause or budget.SIGHTINGS_TO_EVICT, _LONGEST_PAUSE)
         self._calls_to_wait, self._paused_at = self._pause, next(budget.clock)
 
     def _is_due(self, tensors: Tensors, purpose: object) -> bool:
-        if graph_rules.needs_a_warm_thread(self._plan) and not vars(self._threads):
+        if not vars(self._threads) and graph_rules.needs_a_warm_thread(self._plan):
             self._threads.has_run = True  # this call does, eagerly
             return False
         if self._bindings.copy_what_moves({*self._candidates, *self._sites.copy()}, tensors):
@@ -290,8 +295,14 @@ class GraphReplay:
         bindings, device = self._bindings, self._device
         buffers = [self._plan.buffers[index] for index in bindings.copied_buffers]
         need = self._peak + sum(buffer.nbytes for buffer in buffers)
+        # A pair's backward holds all its gradients at once, where eager adds them one by one.
+        gradients = sum(t.nbytes for t in tensors if t.requires_grad) if self._plan.lent else 0
+        if gradients and not device.has_room(gradients):
+            raise Postponed(
+                "budget", "the program may need the memory of a second set of gradients"
+            )
         pool = self._pool_for(need, purpose)
-        memory = device.allocate(buffers, pool)
+        memory = device.allocate(buffers, pool, need)
         owned = bindings.stand_ins(memory)
         fixed = [owned.get(position, tensor) for position, tensor in enumerate(tensors)]
         graph, roots = device.capture(self._plan, fixed, self._numbers.tensors, pool)

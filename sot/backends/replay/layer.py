@@ -140,9 +140,11 @@ class Region:
     def _take_early(self, key: Hashable, inputs: Sequence[Any]) -> Entry | None:
         if not self._early:
             return None
-        entry = self._early.pop(keys.describe(inputs, self._pinned), None)
         driver = self._backend.choose(tensors_in(inputs))
-        if entry is None or entry.plan is None or isinstance(driver, Refusal):
+        if isinstance(driver, Refusal) or not driver.available():
+            return None
+        entry = self._early.pop(keys.describe(inputs, self._pinned), None)
+        if entry is None or entry.plan is None:
             return None
         try:
             entry.replay, entry.plan = driver.load(entry.plan, entry.static), None

@@ -68,6 +68,8 @@ class Tape(private_torch.Interceptor):
         """Each call that became a kernel, with its result in terms of views and operands."""
         self.passed: set[Operator] = set()
         """The operators of all other calls, which touch no values."""
+        self.unread: set[Any] = set()
+        """Outside storages that no kernel reads: cuDNN passes its dropout's to every network."""
         self._driver, self._banned = driver, banned
         self._first_buffer = 0
         # Each storage's buffer, and the element at which the buffer starts.
@@ -197,6 +199,9 @@ class Tape(private_torch.Interceptor):
         if op is _aten.lift_fresh.default:
             self.lifted = True
             return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
+        if given.get("dropout_state") is not None and not (given["train"] and given["dropout"]):
+            self.unread.add(given["dropout_state"].untyped_storage())
+            given = given | {"dropout_state": None}
         arguments = {name: self._operand(value) for name, value in given.items()}
         written = [arguments.get(name) for name in rules.written_arguments(op, given)]
         writes = [view for view in leaves(written) if view is not None] if written else []

@@ -49,7 +49,9 @@ class Saved:
         return kept.as_strided(self.view.size, self.view.stride, kept.storage_offset() + self.shift)
 
 
-def _unpack(saved: Saved) -> Tensor:
+def _unpack(saved: Saved | Tensor) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
     return _pulling.fetch(saved) if saved.dry is None else saved.dry
 
 
@@ -85,6 +87,7 @@ class _DryRun(private_torch.Interceptor):
         """For each node, the sequence number of the first autograd node that it could make."""
         self._plan, self._passed = recorder.plan, recorder.tape.passed
         self._script, self._factors = recorder.tape.script[::-1], recorder.slots.factors
+        self._unread = recorder.tape.unread
         self._storages: weakref.WeakKeyDictionary[Any, tuple[int, int]]
         self._storages = weakref.WeakKeyDictionary()
         for tensor, view in zip(inputs, self._plan.inputs, strict=True):
@@ -111,7 +114,9 @@ class _DryRun(private_torch.Interceptor):
         self._storages[made.untyped_storage()] = view.buffer, 0
         return made
 
-    def pack(self, tensor: Tensor) -> Saved:
+    def pack(self, tensor: Tensor) -> Saved | Tensor:
+        if self._unread and tensor.untyped_storage() in self._unread:
+            return tensor
         known = self._storages.get(tensor.untyped_storage()) if rules.is_plain(tensor) else None
         if known is None or tensor.dtype != self._plan.buffers[known[0]].dtype:
             raise Refused("gradient", "autograd saves a tensor that no kernel of the graph made")

@@ -11,6 +11,8 @@
 #if __has_include(<pybind11/conduit/pybind11_conduit_v1.h>) && defined(__linux__)
 #include <pybind11/conduit/pybind11_conduit_v1.h>
 
+#include "growth.h"
+
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -90,14 +92,15 @@ at::cuda::CUDAGraph* graph_in(PyObject* object) {
 
 PyObject* can_capture(PyObject* const* args) { return PyBool_FromLong(graph_in(args[0]) != nullptr); }
 
-// Takes a CUDAGraph, a pool, the current stream's address and the seconds to wait for other threads.
-// Returns None, having done nothing, if they stay busy.
+// Takes a CUDAGraph, a pool, the current stream's address, the seconds to wait for other threads, and
+// a watcher of the allocator's growth. Returns None, having done nothing, if the threads stay busy.
 PyObject* capture(Program& program, PyObject* inputs, PyObject* numbers, PyObject* const* args) {
   at::cuda::CUDAGraph* graph = graph_in(args[0]);
   TORCH_CHECK_TYPE(graph, "expected a CUDAGraph");
   const std::vector<int64_t> pool = integers(args[1]);
   void* stream = PyLong_AsVoidPtr(args[2]);
   if (!others_come_to_rest(number(args[3]).toDouble())) Py_RETURN_NONE;
+  Growth::watch(args[4]);
   return program.run(inputs, numbers, [&](auto& steps) {
     Warnings given_when_recording;
     c10::WarningUtils::WarningHandlerGuard handler(&given_when_recording);

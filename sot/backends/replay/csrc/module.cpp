@@ -71,7 +71,7 @@ PyMethodDef methods[] = {
     {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
     {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
     {"can_capture", (PyCFunction)(void*)exported<can_capture, 1>, METH_FASTCALL, nullptr},
-    {"capture", (PyCFunction)(void*)exported<capture_program, 7>, METH_FASTCALL, nullptr},
+    {"capture", (PyCFunction)(void*)exported<capture_program, 8>, METH_FASTCALL, nullptr},
     {"last_failure", (PyCFunction)(void*)exported<last_failure, 0>, METH_FASTCALL, nullptr},
     {"load_guards", (PyCFunction)(void*)exported<load_guards, 1>, METH_FASTCALL, nullptr},
     {},
