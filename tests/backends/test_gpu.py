@@ -157,14 +157,17 @@ def test_everyday_layers_replay_under_the_default_settings(backend, name, trains
     assert [r for r in report.counters.records if r.kind == "refusal"] == []
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, "autocast"])
 @pytest.mark.parametrize("name", ["lstm", "encoder"])
 def test_everyday_layers_replay_as_a_pair(backend, name, dtype):
+    stored = torch.float32 if dtype == "autocast" else dtype
+
     def observe(wrap):
         torch.manual_seed(0)
-        model = LAYERS[name]().to("cuda", dtype)
+        model = LAYERS[name]().to("cuda", stored)
         run, weights = wrap(lambda x: tree_leaves(model(x))[0]), list(model.parameters())
-        losses = (run(randn(4, 6, 16).to(dtype)).sin().mean() for _ in range(8))
+        run = torch.autocast("cuda", enabled=dtype == "autocast")(run)
+        losses = (run(randn(4, 6, 16).to(stored)).sin().mean() for _ in range(8))
         return [torch.autograd.grad(loss, weights) for loss in losses]
 
     got = observe(to_static)

@@ -17,11 +17,12 @@ TURNS = 6
 SCENARIOS = {}
 
 
-def scenario(*codes, replays=4, exact=True, listed=True):
+def scenario(*codes, replays=4, exact=True, exact_on_a_gpu=True, listed=True):
     """`codes` are the refusals that it may meet, and `replays` the fewest that it needs."""
 
     def register(function):
         function.codes, function.replays, function.exact = set(codes), replays, exact
+        function.exact_on_a_gpu = exact and exact_on_a_gpu
         return SCENARIOS.setdefault(function.__name__, function) if listed else function
 
     return register
@@ -40,7 +41,8 @@ def check(program, rig):
     want = observe(lambda target: target)
     sot.OpcodeExecutorCache().clear()
     got = observe(partial(to_static, backend=rig.backend))
-    _assert_same(got, want, {"rtol": 0, "atol": 0} if program.exact else {})
+    exact = program.exact if rig.device == "cpu" else program.exact_on_a_gpu
+    _assert_same(got, want, {"rtol": 0, "atol": 0} if exact else {})
     stats = sot.stats()
     detours = [r for r in stats.records if r.kind == "refusal" or r.code == "restart"]
     assert all(record.code in program.codes for record in detours), detours
@@ -383,7 +385,7 @@ def modes_switch_inside(wrap):
     return train(model, wrap(forward))
 
 
-@scenario()
+@scenario(exact_on_a_gpu=False)  # there, eager multiplies by a divisor's reciprocal
 def changing_factors(wrap):
     run, x = wrap(lambda x, f, n: f * ((x.sin() + f).exp() / f).cos().sum() / n), leaf()
     losses = [run(x, turn + 0.3, turn + 3) for turn in range(TURNS + 4)]

@@ -25,6 +25,8 @@ from sot import backends, private_torch, report
 from sot.backends.replay import graph_rules, native, rules
 from sot.backends.replay.recorder import recording_modes
 
+from .rig import is_simulated
+
 Verdicts = dict[str, str]
 """By overload: the first thing that went wrong, or an empty string."""
 _MOST_CALLS = 8
@@ -52,6 +54,12 @@ def _graph_of(op: Any, given: Any) -> fx.GraphModule:
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
+def _uses_of_host_memory() -> tuple[int, int]:
+    """A graph would read it again, after it has been freed."""
+    copies = sys.modules["cudasim"].totals()["captured_host_copies"] if is_simulated("cuda") else 0
+    return copies, torch.cuda.host_memory_stats().get("active_requests.allocated", 0)
+
+
 def _judge(op: Any, given: Any) -> str | None:
     """None if the layer refuses this call for a reason other than the list."""
     tensors = [leaf for leaf in tree_leaves(given) if torch.is_tensor(leaf)]
@@ -69,7 +77,7 @@ def _judge(op: Any, given: Any) -> str | None:
     except Exception:
         return None  # fx cannot spell an argument, or the sample is one of an error
     backend = backends.resolve("cudagraph")(graph, [])
-    pinned = torch.cuda.host_memory_stats().get("active_requests.allocated", 0)
+    before = _uses_of_host_memory()
     for _ in range(_MOST_CALLS):
         got = observe(backend)
         if report.counters.replays == 2 or report.counters.records:
@@ -80,8 +88,8 @@ def _judge(op: Any, given: Any) -> str | None:
         return failures[0]
     if not report.counters.replays:
         return None
-    if torch.cuda.host_memory_stats().get("active_requests.allocated", 0) != pinned:
-        return "it passes values through pinned memory"
+    if _uses_of_host_memory() != before:
+        return "it passes values through host memory"
     try:
         if "empty" not in op.__name__:
             torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-2, equal_nan=True)

@@ -254,7 +254,8 @@ def bystander(rig: Rig) -> str:
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
         result = capture(*args)
-        pauses.append(time.perf_counter() - start)
+        if args[1]:  # the others have no inputs, and only allocate
+            pauses.append(time.perf_counter() - start)
         return result
 
     runtime, before = native.loader.module, sot.stats().replays

@@ -84,8 +84,8 @@ VIEWS = names("""
 """)
 UNTAGGED_DYNAMIC_SHAPES = names("_pack_padded_sequence _ctc_loss _histogramdd_bin_edges")
 CHANGES_STORAGE = names("resize_ resize_as_ set_ _resize_output_")
-# A recurrent network makes a new tensor into a window on its flat weights with this.
-POINTS_AT_STORAGE = torch.ops.aten.set_.source_Storage
+# A recurrent network makes a new tensor into a window on its flat weights with these.
+POINTS_AT_STORAGE = names("set_.source_Storage set_.source_Storage_storage_offset")
 # These return a list of tensors that lie side by side in one new storage.
 RETURN_PARTS = names("_cudnn_rnn_backward")
 SHAPE_QUERIES = names("is_same_size _fused_sdp_choice")
@@ -101,7 +101,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 UNDECLARED_WRITES = dict.fromkeys(
     names("native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats"),
     _RUNNING_STATISTICS,
-)
+) | {"_cudnn_rnn_backward": ("reserve",)}
 
 
 def call_name(node: Node) -> str:

@@ -124,7 +124,7 @@ class Tape(private_torch.Interceptor):
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         facts = _facts(op)
-        if op is rules.POINTS_AT_STORAGE and rules.call_name(self.node) in rules.RECURRENT:
+        if op.__name__ in rules.POINTS_AT_STORAGE and rules.call_name(self.node) in rules.RECURRENT:
             self._layouts.pop(id(args[0]), None)
             facts = replace(facts, is_view=True)
         if facts.is_view or self.refusal is not None:
