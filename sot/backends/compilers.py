@@ -13,11 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from sot import private_torch
 from sot.backends.fusion.inductor import jobs, tiers
-from sot.backends.replay import keys, partition, rules
+from sot.backends.replay import keys, overlaps, partition, rules
 from sot.ir.checks import CheckFailed
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.plan import map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute, to_function
+from sot.private_torch import Operator
 from sot.report import note
 
 _MOST_COMPILATIONS = 8
@@ -33,8 +34,12 @@ class NamedCompiler:
         if self.name == "inductor":
             return tiers.BACKEND(graph_module, inputs)
         subgraph = Subgraph.whole(graph_module)
-        switches = {node for node in subgraph.nodes if node.target in MODE_SWITCHES}
-        return partition.split(subgraph, switches, bool, lambda part: _Specialised(self.name, part))
+        eager = {
+            node
+            for node in subgraph.nodes
+            if node.target in MODE_SWITCHES or rules.call_name(node) in rules.STORAGE_READS
+        }
+        return partition.split(subgraph, eager, bool, lambda part: _Specialised(self.name, part))
 
 
 class _Specialised:
@@ -77,15 +82,38 @@ class _Specialised:
         note("refusal", code, reason, self._subgraph.place)
 
 
+class _Writes(private_torch.Interceptor):
+    """Collects the storages that operators write to."""
+
+    def __init__(self) -> None:
+        self.storages: set[torch.UntypedStorage] = set()
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names = [argument.name for argument in private_torch.arguments(op)]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
+        self.storages.update(tensor.untyped_storage() for tensor in targets)
+        return op(*args, **kwargs)
+
+
 def _compile(name: str, subgraph: Subgraph, inputs: Sequence[Any]) -> Run:
     compiler = private_torch.lookup_compiler(name)
     with private_torch.fake_tensors() as to_fake:
-        module, template = _specialise(subgraph, inputs, to_fake)
+        fakes = list(map(to_fake, tensors_in(inputs)))
+        with (writes := _Writes()):
+            module, template = _specialise(subgraph, inputs, to_fake)
+    written = {at for at, fake in enumerate(fakes) if fake.untyped_storage() in writes.storages}
     with torch.random.fork_rng(devices=[]):
         compiled = compiler(module, tensors_in(inputs))
+    eager = to_function(subgraph)
 
     def run(*inputs: Any) -> tuple[Any, ...]:
-        results = iter(compiled(*tensors_in(inputs)))
+        tensors = tensors_in(inputs)
+        # Compilers postpone writes, and fix the offsets of the aliases that they know of.
+        if written and overlaps.hides_a_write(tensors, written):
+            note("refusal", *overlaps.REFUSAL, subgraph.place)
+            return eager(*inputs)
+        results = iter(compiled(*tensors))
         return tuple(map_leaves(lambda v: next(results) if v is torch.Tensor else v, template))
 
     return run

@@ -4,6 +4,7 @@ Sizes, dtypes and casts are fixed. View operators are gone, since each operand s
 layout. Every driver replays a plan, so a pass over plans serves them all.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from operator import mul
 from typing import Any
@@ -95,6 +96,8 @@ class Plan:
     """Input tensors whose version counter a run advances."""
     lent: set[int] = field(default_factory=set)
     """Bases that only a backward pass reads. The caller holds all of them or none."""
+    is_reordered: bool = False
+    """Whether it relies on a write to one input buffer leaving the others as they are."""
 
     def input_view(self, position: int) -> View:
         view = self.inputs[position]
@@ -105,6 +108,10 @@ class Plan:
         """The input buffers that kernels write to."""
         views = [view for kernel in self.kernels for view in kernel.writes]
         return {view.buffer for view in views if self.buffers[view.buffer].input is not None}
+
+    def bumped_by(self, buffers: Container[int]) -> list[int]:
+        """The input tensors whose version counter a write to these buffers advances."""
+        return [at for at in self.bumped if self.input_view(at).buffer in buffers]
 
     def deaths(self) -> list[list[int]]:
         """For each kernel, the temporary buffers that nothing needs after it."""

@@ -5,6 +5,7 @@ installed torch that is neither here nor known to be harmless.
 """
 
 import math
+import warnings
 from functools import partial
 from typing import Any
 
@@ -38,9 +39,22 @@ def _readers(names: list[str], backend: str) -> list[Any]:
 
 _COMMON, _ON_CUDA = _readers(COMMON, "mkldnn"), _readers(ON_CUDA, "cuda")
 _DENORMAL = math.ulp(0.0)
+_warning_filters = getattr(warnings, "_get_filters", lambda: warnings.filters)
+
+
+def _raising_filters() -> tuple[Any, ...]:
+    """The warning filters up to the last one that raises.
+
+    A recording that succeeds under these shows that none of its calls warns in a way that raises.
+    """
+    filters = list(_warning_filters())
+    while filters and filters[-1][0] != "error":
+        filters.pop()
+    return tuple(filters)
 
 
 def kernel_switches() -> tuple[Any, ...]:
     readers = _COMMON + _ON_CUDA if torch.cuda.is_initialized() else _COMMON
     flushes_denormals = _DENORMAL * 2 == 0  # torch has no getter for it
-    return *[read() for read in readers], *_C._get_sdp_priority_order(), flushes_denormals
+    others = *_C._get_sdp_priority_order(), flushes_denormals, _raising_filters()
+    return *[read() for read in readers], *others

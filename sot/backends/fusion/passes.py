@@ -37,7 +37,7 @@ def simplify(plan: Plan) -> Plan:
     """Return an equivalent plan with the same buffers, and no more kernels."""
     sweep = _Sweep(plan)
     kernels = [kept for kernel in plan.kernels if (kept := sweep.visit(kernel))]
-    return replace(plan, kernels=_alive(kernels, plan))
+    return replace(plan, kernels=_alive(kernels, plan), is_reordered=True)
 
 
 class _Sweep:
@@ -71,7 +71,8 @@ class _Sweep:
             return None
         if nbytes > _LARGEST_SHARED:
             return kernel
-        key = kernel.op, *[(k, self._frozen(v)) for k, v in kernel.arguments.items()]
+        frozen = [(k, self._frozen(v)) for k, v in kernel.arguments.items()]
+        key = kernel.op, kernel.grad_mode, *frozen
         earlier = self._seen.setdefault(key, kernel.results)
         if earlier is kernel.results or not private:
             return kernel
@@ -175,7 +176,8 @@ def is_silent(kernel: Kernel, plan: Plan) -> bool:
         return False
     if any(type(value) is Slot for value in kernel.arguments.values()):
         return False  # a number may be out of range
-    if operator_name(kernel.op).rstrip("_") in _DIVIDES:
-        targets = [view for view in (*kernel.results, *kernel.writes) if view]
-        return all(plan.buffers[view.buffer].dtype.is_floating_point for view in targets)
-    return True
+    name, value = operator_name(kernel.op).rstrip("_"), kernel.arguments.get("value")
+    dtypes = {plan.buffers[view.buffer].dtype for view in (*kernel.results, *kernel.writes) if view}
+    if name == "masked_fill" and type(value) is View:  # so may a tensor's value, in another dtype
+        return dtypes == {plan.buffers[value.buffer].dtype}
+    return name not in _DIVIDES or all(dtype.is_floating_point for dtype in dtypes)

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from sot.backends.fusion.upgrade import Upgrade
-from sot.backends.replay import host_program, native
+from sot.backends.replay import host_program, native, overlaps
 from sot.backends.replay.driver import Refusal, Refused, Replay, foreign_device, report
 from sot.backends.replay.host_program import Launch, Move, Program, Work
 from sot.backends.replay.python_replay import PythonReplay, footprint
-from sot.ir.plan import Kernel, Plan
+from sot.ir.plan import Kernel, Plan, tensors_in
 
 _FEWEST_KERNELS = 2
 
@@ -42,6 +42,8 @@ class _Loaded(NamedTuple):
     nodes: list[Node | None]
     """For each step. Only kernels can fail."""
     first_effect: int
+    bumps: dict[int, int]
+    """For each input tensor whose version advances: the first step that writes it."""
 
 
 class NativeReplay:
@@ -57,6 +59,7 @@ class NativeReplay:
         except (OverflowError, RuntimeError, TypeError) as error:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
         self._upgrade = Upgrade(plan) if plan.kernels else None
+        self._place = self._upgrade.place if self._upgrade else None
 
     @property
     def is_improving(self) -> bool:
@@ -68,13 +71,20 @@ class NativeReplay:
             self._try_upgrade(self._upgrade, scalars)
         loaded = self._loaded
         try:
-            outputs: tuple[Any, ...] | None = self._run(loaded.program, inputs, scalars)
+            outputs: tuple[Any, ...] | Literal[False] | None
+            outputs = self._run(loaded.program, inputs, scalars)
         except Exception as error:
             step, diverged = self._runtime.last_failure()
             if diverged and step < loaded.first_effect:
                 raise Refused("dynamic-shape", str(error)) from None
+            tensors = tensors_in(inputs)
+            written = [tensors[at] for at, first in loaded.bumps.items() if first < step]
+            torch.autograd.graph.increment_version(written)
             failed_node = loaded.nodes[step] if step >= 0 else None  # noqa: F841 - for `blame`
             raise
+        if outputs is False:
+            report(overlaps.REFUSAL, self._place)
+            return None
         return outputs
 
     def _try_upgrade(self, upgrade: Upgrade, scalars: Sequence[Any]) -> None:
@@ -91,11 +101,18 @@ class NativeReplay:
         work = [item.kernel if isinstance(item, Move) else item for item in work]
         effects = [_has_effect(item, written) for item in work]
         nodes = [item.node if isinstance(item, Kernel) else None for item in work]
-        return _Loaded(self._runtime.load(program), nodes, [*effects, True].index(True))
+        firsts = {b: step for step, item in reversed([*enumerate(work)]) for b in _written(item)}
+        plan, first_effect = program.plan, [*effects, True].index(True)
+        bumps = {at: firsts[plan.input_view(at).buffer] for at in plan.bumped_by(firsts)}
+        return _Loaded(self._runtime.load(program), nodes, first_effect, bumps)
+
+
+def _written(item: Work) -> list[int]:
+    if isinstance(item, Kernel):
+        return [view.buffer for view in item.writes]
+    return item.written if isinstance(item, Launch) else []
 
 
 def _has_effect(item: Work, outer: set[int]) -> bool:
-    if not isinstance(item, Kernel):
-        return isinstance(item, Launch) and not outer.isdisjoint(item.written)
-    random = torch.Tag.nondeterministic_seeded in item.op.tags
-    return random or any(view.buffer in outer for view in item.writes)
+    random = isinstance(item, Kernel) and torch.Tag.nondeterministic_seeded in item.op.tags
+    return random or not outer.isdisjoint(_written(item))

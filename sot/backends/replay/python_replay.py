@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from sot import private_torch
+from sot.backends.replay import overlaps
+from sot.backends.replay.driver import report
 from sot.ir.plan import Kernel, Plan, Slot, View, leaves, map_leaves, tensors_in
 from sot.ir.source import FunctionWriter, Name
 
@@ -26,8 +28,11 @@ def _restride(tensor: str, layout: View, view: View, is_input: bool) -> str:
     return f"{tensor}.as_strided({view.size}, {view.stride}, {offset})"
 
 
-def kernel_function(plan: Plan) -> Callable[..., list[torch.Tensor]]:
-    """Return a function from input tensors and numbers to the roots of the returned buffers."""
+def kernel_function(plan: Plan, bumps: bool = False) -> Callable[..., list[torch.Tensor]]:
+    """Return a function from input tensors and numbers to the roots of the returned buffers.
+
+    With `bumps`, an input's version advances at its first write, since a later kernel may fail.
+    """
     writer = FunctionWriter("kernels", ["tensors", "numbers"])
 
     def refer(leaf: Any) -> Any:
@@ -41,9 +46,16 @@ def kernel_function(plan: Plan) -> Callable[..., list[torch.Tensor]]:
             return Name(root)
         return Name(_restride(root, buffer.root, leaf, buffer.input is not None))
 
+    advance = writer.constant(torch.autograd.graph.increment_version)
+    unwritten = {plan.input_view(at).buffer for at in plan.bumped if bumps}
     for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
         text = _assign(writer, kernel, _call(writer, kernel, refer))
+        if first := unwritten.intersection(view.buffer for view in kernel.writes):
+            text += "".join(f"; {advance}(tensors[{at}])" for at in plan.bumped_by(first))
+            unwritten -= first
         writer.line(text + "".join(f"; del b{buffer}" for buffer in dead), kernel.node)
+    for at in plan.bumped_by(unwritten):
+        writer.line(f"{advance}(tensors[{at}])")
     writer.line(f"return [{', '.join(f'b{buffer}' for buffer in plan.bases)}]")
     return writer.build()
 
@@ -98,13 +110,20 @@ class PythonReplay:
 
     def __init__(self, plan: Plan) -> None:
         self.nbytes = footprint(plan)
-        self._kernels, self._outputs = kernel_function(plan), output_function(plan)
-        self._bumped = plan.bumped
+        self._kernels, self._outputs = kernel_function(plan, bumps=True), output_function(plan)
+        written = plan.written() if plan.is_reordered else set()
+        roots = {b.input: at for at, b in enumerate(plan.buffers) if b.input is not None}
+        self._roots = list(roots)
+        self._exclusive = {at for at, buffer in enumerate(roots.values()) if buffer in written}
+        """The positions among `_roots` of the inputs that must have their memory to themselves."""
+        self._place = plan.kernels[0].node.meta.get("place") if written else None
 
-    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)
-        if self._bumped:
-            torch.autograd.graph.increment_version([tensors[i] for i in self._bumped])
+        if self._exclusive:
+            if overlaps.hides_a_write([tensors[at] for at in self._roots], self._exclusive):
+                report(overlaps.REFUSAL, self._place)
+                return None
         with private_torch.kernels_only():
             roots = self._kernels(tensors, scalars)
         return self._outputs(tensors, roots)

@@ -36,14 +36,15 @@ struct Direct {
   bool run(char* const* data) const {
     if (move) return move->run(data, sizes, strides.data());
     const int64_t columns = sizes[0];
+    const bool is_small = rows * columns <= 2 * kGrain;  // torch keeps these on one thread
     if (!loop) {
       multiply(data, buffers.size() == 4, sizes.data(), strides.data());
-    } else if (sizes.size() == 2 && rows * columns < 2 * kGrain) {
+    } else if (sizes.size() == 2 && is_small) {
       loop(data, strides.data(), numbers.data(), rows, columns);
-    } else if (rows == 1 && divisible == kByElements) {
+    } else if (rows == 1 && divisible == kByElements && !is_small) {
       in_parallel(columns, kGrain, [&](int64_t a, int64_t b) { block(data, 0, 1, a, b); });
     } else {
-      const int64_t grain = divisible == kNo ? rows : (kGrain + columns - 1) / columns;
+      const int64_t grain = divisible == kNo || is_small ? rows : (kGrain + columns - 1) / columns;
       in_parallel(rows, grain, [&](int64_t a, int64_t b) { block(data, a, b, 0, columns); });
     }
     return true;

@@ -142,6 +142,7 @@ class Key {
         c10::get_default_dtype_as_scalartype(),
         at::autocast::get_autocast_dtype(at::kCPU), at::get_num_threads());
     read_common_switches(put_switches);
+    for (PyObject* filter : raising_filters()) objects_.push_back(filter);
     if (!on_cuda_) return;
     put(c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice().index(),
         at::autocast::get_autocast_dtype(at::kCUDA));

@@ -10,8 +10,10 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <tuple>
 
 namespace dy2st {
 
@@ -55,7 +57,7 @@ class Program {
   PyObject* run(PyObject* inputs, PyObject* numbers) { return run(inputs, numbers, without_gil); }
 
   // `around` gets a function that runs the steps. Returns None, having done nothing, if the program
-  // is in use or cannot take these numbers.
+  // is in use or cannot take these numbers, and False if it cannot take inputs that overlap so.
   PyObject* run(PyObject* inputs, PyObject* numbers, c10::function_ref<void(Steps&)> around) {
     if (busy_.exchange(true)) Py_RETURN_NONE;
     struct Release {
@@ -73,7 +75,11 @@ class Program {
     collect(inputs);
     TORCH_CHECK_VALUE(tensors_.size() == input_count_, "wrong number of input tensors");
     bind_inputs();
-    const auto steps = [this] { execute(); };
+    if (needs_disjoint_inputs_ && writes_to_shared_memory()) Py_RETURN_FALSE;
+    const auto steps = [this] {
+      execute();
+      for (int64_t input : bumped_) unpack(tensors_[input]).unsafeGetTensorImpl()->bump_version();
+    };
     around(steps);
     return build_outputs();
   }
@@ -99,7 +105,10 @@ class Program {
         bound_.push_back(index);
       }
     }
-    for (int64_t buffer : integers(field(program, "written"))) buffers_.at(buffer).written = true;
+    for (int64_t buffer : integers(field(program, "written"))) {
+      buffers_.at(buffer).written = true;
+      needs_disjoint_inputs_ = integer(field(plan, "is_reordered"));
+    }
     bumped_ = integers(field(plan, "bumped"));
     input_count_ = items(field(plan, "inputs")).size();
   }
@@ -251,7 +260,24 @@ class Program {
       const int64_t start = (tensor.storage_offset() - buffer.lead) * buffer.dtype.itemsize();
       buffer.point_at(data ? static_cast<const char*>(data) + start : nullptr);
     }
-    for (int64_t input : bumped_) unpack(tensors_[input]).unsafeGetTensorImpl()->bump_version();
+  }
+
+  // Two storages can lie on the same memory only if one has borrowed it, and so cannot be resized.
+  bool writes_to_shared_memory() const {
+    if (std::all_of(held_.begin(), held_.end(), [](auto& s) { return s.resizable(); })) return false;
+    std::vector<std::tuple<const char*, size_t, bool>> spans;
+    for (int64_t index : bound_) {
+      const Buffer& buffer = buffers_[index];
+      if (size_t n = buffer.window.nbytes()) spans.emplace_back(buffer.data, n, buffer.written);
+    }
+    std::sort(spans.begin(), spans.end());
+    const char *end = nullptr, *written_end = nullptr;
+    for (auto [start, nbytes, written] : spans) {
+      if (start < (written ? end : written_end)) return true;
+      end = std::max(end, start + nbytes);
+      if (written) written_end = std::max(written_end, start + nbytes);
+    }
+    return false;
   }
 
   void execute() {
@@ -333,6 +359,7 @@ class Program {
   }
 
   size_t arena_, input_count_ = 0;
+  bool needs_disjoint_inputs_ = false;
   std::vector<Buffer> buffers_;
   std::vector<int64_t> bound_, owned_, bumped_;
   std::vector<std::pair<int64_t, int64_t>> placed_;

@@ -43,6 +43,23 @@ void read_common_switches(Put put) {
   read_precisions(at::Float32Backend::MKLDNN, put);
 }
 
+// The warning filters up to the last one that raises. They are borrowed from the current list.
+c10::ArrayRef<PyObject*> raising_filters() {
+  static PyObject* module = Ref(PyImport_ImportModule("warnings")).share();
+  static PyObject* name = PyUnicode_InternFromString("filters");
+  static const bool by_context =
+      PyObject_HasAttrString(module, "_use_context") && integer(field(module, "_use_context"));
+  Ref list(by_context ? PyObject_CallMethod(module, "_get_filters", nullptr)
+                      : PyObject_GetAttr(module, name));
+  auto filters = items(list);
+  for (; !filters.empty(); filters = filters.slice(0, filters.size() - 1)) {
+    PyObject* action = items(filters.back()).at(0);
+    const bool may_be = PyUnicode_Check(action) && PyUnicode_GET_LENGTH(action) == 5;
+    if (may_be && PyUnicode_CompareWithASCIIString(action, "error") == 0) break;
+  }
+  return filters;
+}
+
 // TunableOp's C++ interface needs CUDA's headers.
 bool ask_torch(const char* getter) {
   static PyObject* module = Ref(PyImport_ImportModule("torch._C")).share();

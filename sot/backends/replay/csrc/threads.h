@@ -7,6 +7,7 @@
 
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,21 +16,38 @@ namespace dy2st {
 
 using Fork = void (*)(void (*)(void*), void*, unsigned, unsigned);
 
-Fork find_fork() {
+void* find_in_openmp(const char* name) {
   Dl_info torch;
   if (!dladdr(reinterpret_cast<void*>(&at::get_num_threads), &torch)) return nullptr;
   void* library = dlopen(torch.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-  return library ? reinterpret_cast<Fork>(dlsym(library, "GOMP_parallel")) : nullptr;
+  return library ? dlsym(library, name) : nullptr;
 }
+
+// A forked child has none of its parent's threads, and GNU's OpenMP would wait for them for ever.
+// So they end before a fork, and start again on demand. Failing that, the child does without.
+class Team {
+ public:
+  static inline Fork fork = reinterpret_cast<Fork>(find_in_openmp("GOMP_parallel"));
+
+ private:
+  static void before_fork() { ended_ = pause_ && pause_(/*omp_pause_soft*/ 1) == 0; }
+  static void in_child() {
+    if (!ended_) fork = nullptr;
+  }
+
+  static inline const auto pause_ =
+      reinterpret_cast<int (*)(int)>(find_in_openmp("omp_pause_resource_all"));
+  static inline thread_local bool ended_ = false;
+  static inline const int registered_ = pthread_atfork(before_fork, nullptr, in_child);
+};
 
 // Calls `work(begin, end)` on parts of [0, count), each of about `grain` or more. It must not throw.
 template <class Work>
 void in_parallel(int64_t count, int64_t grain, const Work& work) {
   if (count < 2 * grain) return work(0, count);
-  static const Fork fork = find_fork();
   const int threads = at::get_num_threads();
   const int64_t parts = std::min<int64_t>(threads, count / grain);
-  if (parts < 2 || !fork) return work(0, count);
+  if (parts < 2 || !Team::fork) return work(0, count);
   struct Shared {
     const Work& work;
     int64_t count, parts;
@@ -39,7 +57,7 @@ void in_parallel(int64_t count, int64_t grain, const Work& work) {
     auto& [work, count, parts, next] = *static_cast<Shared*>(data);
     for (int64_t part; (part = next++) < parts;) work(count * part / parts, count * (part + 1) / parts);
   };
-  fork(run, &shared, threads, 0);  // a smaller team would make OpenMP end the spare threads
+  Team::fork(run, &shared, threads, 0);  // a smaller team would make OpenMP end the spare threads
 }
 
 }  // namespace dy2st
