@@ -85,7 +85,7 @@ def capture(
 def _natively(runtime: ModuleType, plan: Plan, arguments: tuple[Any, ...]) -> Tensors:
     bases = {buffer: plan.buffers[buffer].root for buffer in plan.bases}
     outputs = [Output(root, False, None) for root in bases.values()]
-    bare = replace(plan, bases=bases, outputs=outputs, bumped=[])
+    bare = replace(plan, bases=bases, outputs=outputs, bumped=[], is_reordered=False)
     try:
         program = runtime.load(host_program.as_recorded(bare))
         roots: Tensors | None = runtime.capture(program, *arguments, _SECONDS_FOR_OTHER_THREADS)

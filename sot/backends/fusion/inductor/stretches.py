@@ -140,4 +140,4 @@ def splice(plan: Plan, parts: Sequence[Compiled]) -> Plan:
             replaced[0].node,
         )
         kernels[stretch.start : stretch.stop] = [call]
-    return replace(plan, buffers=buffers, kernels=kernels)
+    return replace(plan, buffers=buffers, kernels=kernels, is_reordered=True)
