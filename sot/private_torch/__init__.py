@@ -146,10 +146,22 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def has_saved_tensors(node: Any) -> bool:
+    """Whether a pass that does not retain the graph would make this autograd node unusable."""
+    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = [item for field in fields for item in (field if type(field) is tuple else [field])]
+    # A write through a view hides its own node inside this one.
+    return type(node).__name__ == "CopySlices" or any(item.data is not None for item in saved)
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward this thread is in."""
     node = _C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else sequence_number(node)
 
 
 def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
@@ -162,7 +174,10 @@ def backward_reaches(node: torch.autograd.graph.Node | None) -> bool:
 
 def forbids_writes(view: torch.Tensor) -> bool:
     """Whether autograd rejects writing to this view, as it does for the results of `split`."""
-    return _C._autograd._get_creation_meta(view) != _C._autograd.CreationMeta.DEFAULT
+    return view_origin(view) != _C._autograd.CreationMeta.DEFAULT
+
+
+view_origin, set_view_origin = _C._autograd._get_creation_meta, _C._autograd._set_creation_meta
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

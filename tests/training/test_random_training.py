@@ -12,8 +12,6 @@ from sot import backends, private_torch, report
 
 PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 25))
 CALLS = 7
-FREED = "freed"
-"""Eager also raises this for nodes that saved no tensor, and a replay does not."""
 
 
 def _without_grad(x, y):
@@ -60,7 +58,7 @@ def attempt(function, *args, **kwargs):
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
-        return FREED if "second time" in str(error) else "raised"
+        return "freed" if "second time" in str(error) else "raised"
 
 
 def use(run, seed, device):
@@ -75,17 +73,23 @@ def use(run, seed, device):
     if not tracked:
         return
     fired = []
-    if choose.random() < 0.15:
+
+    def double(gradient):
+        if gradient is not None:
+            fired.append(gradient.detach())
+            return gradient * 2
+
+    if choose.random() < 0.5:
+        choose.choice([*tracked, inputs[0]]).register_hook(double)
+    if choose.random() < 0.3:
         loss = sum(output.sin().sum() for output in tracked)
         slopes = torch.autograd.grad(loss, leaves[::2], create_graph=True, allow_unused=True)
         tracked += [slope for slope in slopes if slope is not None]
         yield slopes
-        yield torch.autograd.grad(
-            sum(t.cos().sum() for t in tracked), leaves[::2], allow_unused=True
-        )
+        penalty = sum(t.cos().sum() for t in tracked)
+        for _ in range(2):
+            yield attempt(torch.autograd.grad, penalty, leaves[::2], allow_unused=True)
         return
-    if choose.random() < 0.5:
-        choose.choice([*tracked, inputs[0]]).register_hook(lambda g: fired.append(g) or g * 2)
     if choose.random() < 0.2:
         yield attempt(choose.choice([*outputs, *inputs]).mul_, 2) is None
     for retain in (True, choose.random() < 0.5, False):
@@ -114,8 +118,6 @@ def observe(run, seed, device):
 def assert_same(got, want):
     if isinstance(want, list | tuple) and isinstance(got, list | tuple):
         for mine, theirs in zip(got, want, strict=False):
-            if theirs is FREED:
-                return
             assert_same(mine, theirs)
         assert len(got) == len(want)
     elif isinstance(want, torch.Tensor):

@@ -26,7 +26,7 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
     returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
     passed = [output for output in recorder.template if isinstance(output, Node)]
     flat = all(type(output) is Returned for output in recorder.template)
-    work = slots or arithmetic or recorder.switches or recorder.history.is_active
+    work = slots or arithmetic or recorder.switches or recorder.sealed or recorder.history.is_active
     if flat and recorder.template == returned and not work:
         return None
     writer = FunctionWriter("harness", ["replay", "inputs"])
@@ -49,6 +49,9 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
         run = f"with {writer.constant(torch.enable_grad)}(): {run}"
     writer.line(run)
     writer.line("if tensors is None: return None")
+    for index, origin in recorder.sealed.items():
+        seal = writer.constant(private_torch.set_view_origin)
+        writer.line(writer.call(seal, [Name(f"tensors[{index}]"), origin], {}))
     if pair is not None:
         writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs)")
     for node in recorder.switches:

@@ -286,7 +286,7 @@ class Region:
         """Return None if the region has been split, because one of its outputs feeds another."""
         template, edges = Template(self._subgraph, inputs, recorder), self._exposed_edges(outputs)
         exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
-        if template.feeds(exposed) and not template.is_spent:
+        if template.feeders(exposed, template.roots) and not template.is_spent:
             if not (cuts := recorder.history.cuts(edges, set(recorder.differentiable.values()))):
                 raise Refused("gradient", "one differentiable output feeds another")
             self._split(recorder, outputs, (), cuts)

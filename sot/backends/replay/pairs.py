@@ -6,7 +6,7 @@ depends on, so a backward pass reaches exactly what it would reach in eager.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,14 +16,19 @@ from torch.autograd import Function
 from torch.fx import Graph, Node
 
 from sot import private_torch
-from sot.backends.replay import rules
+from sot.backends.replay import routes, rules
 from sot.backends.replay.driver import Refusal, Refused
+from sot.backends.replay.routes import End
 from sot.backends.replay.template import Saved, Template, pull
 from sot.ir.plan import leaves
 from sot.ir.subgraph import Subgraph
 from sot.report import Place
 
 _MOST_PATTERNS = 16
+_FREED = (
+    "An earlier pass has freed the tensors needed to go backward through the graph a second time. "
+    "Give that pass retain_graph=True."
+)
 Indices = tuple[int, ...]
 
 
@@ -80,12 +85,21 @@ class Pair:
         self._is_nested = any(isinstance(value, list | tuple) for value in inputs)
         self._rears = [(tuple(group), [places[p] for p in group]) for group in rears.values()]
         self._fronts = [
-            (tuple(group), [at for at, users in enumerate(rears) if group[0] in users])
+            (
+                tuple(group),
+                [at for at, users in enumerate(rears) if group[0] in users],
+                template.feeders(exposed, group) if template.is_spent else [],
+            )
             for group in fronts.values()
         ]
+        """Each with its rears, and the outputs that feed it. Only a spent graph has such."""
+        self._fronts.sort(key=lambda front: len(front[2]))
         self.all_wanted = tuple(sorted(p for group in rears.values() for p in group))
+        self.all_sources = [template.sources[position] for position in self.all_wanted]
         self._count = len(template.plan.outputs) - len(template.kept)
         self.watched = sorted({saved.index for saved in template.saved if saved.is_watched})
+        self.saved_outputs = set(filter(template.is_saved, exposed))
+        """Gradients of gradients flow through these, and so through the program's hooks on them."""
         lent = template.plan.lent
         self._static = [
             kept.view.buffer in lent if kept.input is None else static[kept.input]
@@ -101,9 +115,12 @@ class Pair:
         outputs, call = list(results[: self._count]), _Call(self, results[self._count :])
         flat = leaves(inputs) if self._is_nested else inputs
         tokens = [_rear((call, group), *[flat[i] for i in places]) for group, places in self._rears]
-        for group, rears in self._fronts:
-            link = call, group, [outputs[index] for index in group]
-            for index, tensor in zip(group, _front(link, *[tokens[r] for r in rears]), strict=True):
+        for group, rears, feeders in self._fronts:
+            link = call, group, [outputs[index] for index in group], feeders
+            given = [tokens[r] for r in rears]
+            if feeders:
+                given += [outputs[index] for index in feeders]
+            for index, tensor in zip(group, _front(link, *given), strict=True):
                 outputs[index] = tensor
         return outputs
 
@@ -168,14 +185,42 @@ class _Pass:
 class _Call:
     """What one forward leaves for its backward passes. On a GPU, holding `kept` is the lease."""
 
-    __slots__ = ("kept", "pair", "passes", "spent", "versions")
+    __slots__ = ("anchors", "freed", "kept", "pair", "passes", "spent", "versions")
 
     def __init__(self, pair: Pair, kept: tuple[Tensor, ...]) -> None:
         self.pair, self.kept = pair, kept
         self.versions = private_torch.versions(kept, pair.watched)
+        self.anchors = _anchors(kept, pair.template)
         self.passes: dict[int, _Pass] = {}
-        self.spent: dict[Saved, int] = {}
-        """What eager would have freed by now, and in which pass."""
+        self.spent: set[Saved] = set()
+        """What eager would have freed by now."""
+        self.freed: list[tuple[int, Sequence[End], Sequence[End]]] = []
+        """The passes that did not retain the graph, each with its roots and its targets."""
+
+    def spend(self, roots: Sequence[End], targets: Sequence[End]) -> None:
+        """Note the running pass, and raise if eager would have freed a node on its way."""
+        task = private_torch.current_backward()
+        for other, *ends in self.freed:
+            if other != task:
+                twice = routes.nodes_between(*ends) & routes.nodes_between(roots, targets)
+                if any(map(private_torch.has_saved_tensors, twice)):
+                    raise RuntimeError(_FREED)
+        if not private_torch.backward_keeps_graph():
+            self.freed.append((task, roots, targets))
+
+    def operands(self) -> Sequence[Tensor]:
+        """`kept`, but on its earlier memory where `.data` has been assigned since the forward."""
+        template = self.pair.template
+        if not self.kept or (now := _anchors(self.kept, template)) == self.anchors:
+            return self.kept
+        found = list(self.kept)
+        for index, old, new in zip(template.anchored, self.anchors, now, strict=True):
+            if old != new:
+                view = template.kept[index].view
+                buffer = template.plan.buffers[view.buffer]
+                empty = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
+                found[index] = empty.set_(*old, view.size, view.stride)
+        return found
 
     def this_pass(self) -> _Pass:
         task = private_torch.current_backward()
@@ -185,47 +230,47 @@ class _Call:
         task = private_torch.current_backward()
         state = self.passes.get(task) or _Pass()
         if state.cotangents:
-            self._differentiate(state, task)
+            self._differentiate(state)
         gradients = [state.gradients.pop(position, None) for position in positions]
         if not state.gradients:
             self.passes.pop(task, None)
         return gradients
 
-    def _differentiate(self, state: _Pass, task: int) -> None:
+    def _differentiate(self, state: _Pass) -> None:
         pair, kept, template = self.pair, self.kept, self.pair.template
         cotangents, state.cotangents = state.cotangents, {}
         given = tuple(sorted(cotangents))
         wanted = pair.all_wanted if state.wanted is None else tuple(sorted(state.wanted))
-        seeds = [cotangents[index] for index in given]
-        is_intact = len(kept) == len(template.kept) and not self.spent
+        seeds, operands = [cotangents[index] for index in given], self.operands()
+        roots, targets = [template.roots[index] for index in given], pair.all_sources
+        if state.wanted is not None:
+            targets = [template.sources[position] for position in wanted]
+        self.spend(roots, targets)
+        is_intact = len(kept) == len(template.kept)
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)
-            (found,), pulled = backward.run(*seeds, *kept), backward.pulled
+            (found,), pulled = backward.run(*seeds, *operands), backward.pulled
             if backward.region is not None and backward.region.is_split:
                 pair.learn(backward.region)
         else:
-            roots, pulled = [template.roots[index] for index in given], set()
-            targets = [template.sources[position] for position in wanted]
-            found = pull(roots, seeds, targets, partial(self.fetch, kept, task, pulled))
+            pulled = set()
+            found = pull(roots, seeds, targets, partial(self.fetch, kept, operands, pulled))
         state.deposit(wanted, found)
         if private_torch.backward_keeps_graph():
             return
         if len(given) == len(template.roots) and len(wanted) == len(pair.all_wanted):
-            self.kept = ()
+            self.kept, self.anchors = (), []
         else:
-            self.spent.update(dict.fromkeys(pulled.copy(), task))
+            self.spent.update(pulled.copy())
             if len(self.spent) == len(template.saved):
-                self.kept = ()
+                self.kept, self.anchors = (), []
 
     def fetch(
-        self, kept: tuple[Tensor, ...], task: int | None, pulled: set[Saved], saved: Saved
+        self, kept: tuple[Tensor, ...], operands: Sequence[Tensor], pulled: set[Saved], saved: Saved
     ) -> Tensor:
-        """Unpack with eager's checks. Without a `task`, nothing counts as freed."""
-        if not kept or (task is not None and self.spent.get(saved, task) != task):
-            raise RuntimeError(
-                "An earlier pass has freed the tensors needed to go backward through the graph a "
-                "second time. Give that pass retain_graph=True."
-            )
+        """Unpack with eager's checks."""
+        if not kept:
+            raise RuntimeError(_FREED)
         if saved.is_watched:
             then = self.versions[self.pair.watched.index(saved.index)]
             if (now := private_torch.version(kept[saved.index])) != then:
@@ -234,7 +279,11 @@ class _Call:
                     f"been modified by an inplace operation: it went from version {then} to {now}."
                 )
         pulled.add(saved)
-        return saved.within(kept[saved.index].detach())
+        return saved.within(operands[saved.index].detach())
+
+
+def _anchors(kept: Sequence[Tensor], template: Template) -> list[tuple[Any, Any]]:
+    return [(kept[at].untyped_storage(), kept[at].storage_offset()) for at in template.anchored]
 
 
 def _wanted(tokens: Sequence[Tensor]) -> list[int]:
@@ -270,28 +319,37 @@ class Replay(Function):
     """A front. It stands for the autograd node of an output."""
 
     @staticmethod
-    def forward(ctx: Any, link: tuple[_Call, Indices, list[Tensor]], *tokens: Tensor) -> Any:
-        ctx.call, ctx.indices, values = link
-        ctx.tokens = tokens
+    def forward(
+        ctx: Any, link: tuple[_Call, Indices, list[Tensor], list[int]], *given: Tensor
+    ) -> Any:
+        ctx.call, ctx.indices, values, ctx.feeders = link
+        ctx.tokens = given[: len(given) - len(link[3])]
         ctx.set_materialize_grads(False)
-        return tuple([value.detach() for value in values])
+        outputs = tuple([value.detach() for value in values])
+        if saved := ctx.call.pair.saved_outputs:
+            pairs = zip(ctx.indices, outputs, strict=True)
+            ctx.save_for_backward(*[tensor for index, tensor in pairs if index in saved])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         call: _Call = ctx.call
         pairs = zip(ctx.indices, cotangents, strict=True)
         given = {index: cotangent for index, cotangent in pairs if cotangent is not None}
-        if given and torch.is_grad_enabled():
-            call.pair.obstacle = Refusal("gradient", "a backward pass has create_graph=True")
-            order = _Order(call, call.kept, ctx.tokens, [], [])
-            roots = [call.pair.template.roots[index] for index in given]
-            order.pull(roots, list(given.values()), private_torch.current_backward())
+        found: Sequence[Tensor | None] = [None] * len(ctx.feeders)
+        if given and (ctx.feeders or torch.is_grad_enabled()):
+            template = call.pair.template
+            if torch.is_grad_enabled():
+                call.pair.obstacle = Refusal("gradient", "a backward pass has create_graph=True")
+            fences: list[End] = list(map(template.fence, ctx.feeders))
+            order = _Order(call, call.kept, call.operands(), ctx.tokens, fences, [])
+            found = order.pull(ctx, [template.roots[index] for index in given], [*given.values()])
         elif given:
             state = call.this_pass()
             state.cotangents.update(given)
             if not private_torch.backward_reaches_all():
                 state.wanted = {*(state.wanted or ()), *_wanted(ctx.tokens)}
-        return None, *_go_on(ctx.tokens)
+        return None, *_go_on(ctx.tokens), *found
 
 
 @dataclass
@@ -300,33 +358,56 @@ class _Order:
 
     call: _Call
     kept: tuple[Tensor, ...]
+    operands: Sequence[Tensor]
     tokens: Sequence[Tensor]
-    inner: list[Tensor]
-    """Leaves that stand for the differentiable cotangents of the passes so far."""
+    inner: list[End]
+    """What stands in the template for each input of the autograd node that is no token."""
     outer: list[Tensor]
-    """Those cotangents."""
+    """Those inputs. A front does not hold its own."""
 
-    def pull(self, roots: list[Any], cotangents: list[Tensor], task: int | None) -> Sequence[Any]:
-        """Leave the inputs' gradients for the rears, and return those of `outer`."""
+    def pull(self, ctx: Any, roots: Sequence[End], cotangents: list[Tensor]) -> Sequence[Any]:
+        """Leave the inputs' gradients for the rears, and return those of `inner`."""
         wanted, template = _wanted(self.tokens), self.call.pair.template
-        targets = [*[template.sources[position] for position in wanted], *self.inner]
+        edges = enumerate(ctx.next_functions[len(self.tokens) :])
+        asked = [at for at, (node, _) in edges if private_torch.backward_reaches(node)]
+        targets = [*[template.sources[p] for p in wanted], *[self.inner[at] for at in asked]]
+        self.call.spend(roots, targets)
         seeds = [seed.detach().requires_grad_(seed.requires_grad) for seed in cotangents]
-        fetch = partial(self.call.fetch, self.kept, task, set())
-        found = list(pull(roots, seeds, targets, fetch)) if targets else []
-        tracked = [
-            at for at, value in enumerate(found) if value is not None and value.requires_grad
-        ]
+        fetch = partial(self.call.fetch, self.kept, self.operands, set())
+        found: list[Any] = list(pull(roots, seeds, targets, fetch)) if targets else []
+        tracked = [at for at, g in enumerate(found) if g is not None and g.requires_grad]
         if tracked and torch.is_grad_enabled():
-            inner = [*self.inner, *[seed for seed in seeds if seed.requires_grad]]
-            outer = [*self.outer, *[seed for seed in cotangents if seed.requires_grad]]
-            order = _Order(self.call, self.kept, self.tokens, inner, outer)
-            link = order, [found[at] for at in tracked]
-            adopted = ReplayGradient.apply(link, *self.tokens, *outer)
+            gradients = [found[at] for at in tracked]
+            order = self._after_a_front(ctx, gradients) if hasattr(ctx, "indices") else self
+            inner = [*order.inner, *[seed for seed in seeds if seed.requires_grad]]
+            outer = [*order.outer, *[seed for seed in cotangents if seed.requires_grad]]
+            link = replace(order, inner=inner, outer=outer), gradients
+            adopted = ReplayGradient.apply(link, *order.tokens, *outer)
             for at, gradient in zip(tracked, adopted, strict=True):
                 found[at] = gradient
         if wanted:
             self.call.this_pass().deposit(wanted, found)
-        return found[len(wanted) :]
+        own = dict(zip(asked, found[len(wanted) :], strict=True))
+        return [own.get(at) for at in range(len(self.inner))]
+
+    def _after_a_front(self, front: Any, gradients: list[Tensor]) -> "_Order":
+        """Tie first gradients to what they depend on, so that the same hooks run as in eager."""
+        pair, below = self.call.pair, routes.edges_below(gradients)
+        template, tokens, inner, outer = pair.template, [], list[End](), []
+        for token in self.tokens:
+            rear: Any = token.grad_fn
+            inputs = zip(rear.positions, rear.next_functions, strict=True)
+            nodes = {p: n for p, (n, _) in inputs if routes.edge_of(template.sources[p]) in below}
+            if all(hasattr(node, "variable") for node in nodes.values()):
+                inner += [template.sources[position] for position in nodes]
+                outer += [node.variable for node in nodes.values()]
+            else:
+                tokens.append(token)
+        for at, index in enumerate(i for i in front.indices if i in pair.saved_outputs):
+            if routes.edge_of(template.roots[index]) in below:
+                inner.append(template.fence(index))
+                outer.append(front.saved_tensors[at])
+        return replace(self, tokens=tokens, inner=inner, outer=outer)
 
 
 class ReplayGradient(Function):
@@ -343,7 +424,7 @@ class ReplayGradient(Function):
         order: _Order = ctx.order
         given = [at for at, cotangent in enumerate(cotangents) if cotangent is not None]
         roots, seeds = [ctx.roots[at] for at in given], [cotangents[at] for at in given]
-        found = order.pull(roots, seeds, None) if given else [None] * len(order.outer)
+        found = order.pull(ctx, roots, seeds) if given else [None] * len(order.outer)
         return None, *_go_on(order.tokens), *found
 
 

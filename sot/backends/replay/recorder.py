@@ -60,6 +60,8 @@ class Recorder:
         """The plan's outputs that have a history of the graph's making, by index."""
         self.eager_views: set[Node] = set()
         """Nodes whose results must be views in autograd's eyes, which only eager can make."""
+        self.sealed: dict[int, Any] = {}
+        """By index: the origins of views that autograd refuses differentiable writes to."""
         self._subgraph = subgraph
         self._values = dict(zip(subgraph.inputs, inputs, strict=True))
         self._tensors = tensors_in(inputs)
@@ -206,6 +208,9 @@ class Recorder:
             # Without grad mode, a view of an input gets its flag from that input.
             is_inherited = output.input is not None and not (output.is_view and self._grad_seen)
             if not tensor.requires_grad or is_inherited:
+                is_tracked = output.is_view and self._grad_seen and not tensor.is_inference()
+                if is_tracked and private_torch.forbids_writes(tensor):
+                    self.sealed[index] = private_torch.view_origin(tensor)
                 continue
             if maker_of(tensor) is None:
                 maker = self.history.leaf_makers.get(id(tensor), node)

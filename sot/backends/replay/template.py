@@ -8,8 +8,9 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.autograd.graph import GradientEdge
 from torch.fx import Node
 
 from sot import private_torch
-from sot.backends.replay import rules
+from sot.backends.replay import routes, rules
 from sot.backends.replay.driver import Refused
 from sot.backends.replay.recorder import Recorder, Returned, recording_modes
 from sot.backends.replay.slots import as_tensor_operand
@@ -38,14 +39,20 @@ class Saved:
     version: int
     dry: Tensor | None
     """The tensor itself, during the dry run."""
+    name: int
+    """The id of what autograd was given."""
     index: int = -1
     """Which of a call's kept tensors has its memory."""
     shift: int = 0
     """How far its first element lies from that tensor's."""
     is_watched: bool = False
     """Whether it shares that tensor's version counter, and the program can advance it."""
+    is_original: bool = False
+    """Whether it is that very tensor. Only then does it follow an assignment to `.data`."""
 
     def within(self, kept: Tensor) -> Tensor:
+        if self.is_original:
+            return kept.detach()
         return kept.as_strided(self.view.size, self.view.stride, kept.storage_offset() + self.shift)
 
 
@@ -56,11 +63,15 @@ def _unpack(saved: Saved) -> Tensor:
 def pull(
     roots: Sequence[Any],
     cotangents: Sequence[Tensor],
-    targets: Sequence[Tensor],
+    targets: Sequence[Any],
     fetch: Callable[[Saved], Tensor],
 ) -> tuple[Tensor | None, ...]:
-    """Differentiate in a template. With grad mode on, the gradients extend the template's graph."""
-    outer, _pulling.fetch = getattr(_pulling, "fetch", None), fetch
+    """Differentiate in a template. With grad mode on, the gradients extend the template's graph.
+
+    What arrives at a target from `Template.fence` goes no further.
+    """
+    outer = vars(_pulling).copy()
+    _pulling.fetch, _pulling.stops = fetch, [t for t in targets if isinstance(t, GradientEdge)]
     try:
         with torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(
@@ -72,7 +83,13 @@ def pull(
                 allow_unused=True,
             )
     finally:
-        _pulling.fetch = outer
+        _pulling.fetch, _pulling.stops = outer.get("fetch"), outer.get("stops")
+
+
+def _stop(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """A hook on the autograd node with this sequence number."""
+    stops = [e.output_nr for e in _pulling.stops if private_torch.sequence_number(e.node) == number]
+    return tuple([None if at in stops else gradient for at, gradient in enumerate(gradients)])
 
 
 class _DryRun(private_torch.Interceptor):
@@ -115,7 +132,8 @@ class _DryRun(private_torch.Interceptor):
         known = self._storages.get(tensor.untyped_storage()) if rules.is_plain(tensor) else None
         if known is None or tensor.dtype != self._plan.buffers[known[0]].dtype:
             raise Refused("gradient", "autograd saves a tensor that no kernel of the graph made")
-        saved = Saved(layout_of(tensor, *known), private_torch.version(tensor), tensor.detach())
+        view, version = layout_of(tensor, *known), private_torch.version(tensor)
+        saved = Saved(view, version, tensor.detach(), id(tensor))
         self.saved[self.count] = saved
         self.count += 1
         return saved
@@ -161,6 +179,9 @@ class Template:
         """By the position of each differentiable input: the leaf that stands for it."""
         self.plan = replace(recorder.plan, outputs=[], bases=dict(recorder.plan.bases), lent=set())
         self.kept: list[Output] = []
+        self.anchored: list[int] = []
+        """The kept tensors that the program may hold, and whose present memory a backward reads."""
+        self._fenced: set[int] = set()
         self._nodes, self._starts = subgraph.nodes, dry.starts
         self.saved = list(dry.saved.values())
         self.is_spent = bool(dry.count and not self.saved)
@@ -186,19 +207,40 @@ class Template:
         for index, tensor in outputs.items():
             if (buffer := plan.outputs[index].view.buffer) in plan.bases:
                 visible[buffer] = [(Output(plan.bases[buffer], False, None), tensor)]
-        indices: dict[Output, int] = {}
+        indices: dict[tuple[Output, bool], int] = {}
         for saved in self.saved:
             buffer = saved.view.buffer
             if buffer in visible:
                 sharing = [o for o, t in visible[buffer] if _share_version(t, _unpack(saved))]
-                holder, saved.is_watched = [*sharing, visible[buffer][0][0]][0], bool(sharing)
+                same = [
+                    o for o, t in visible[buffer] if (id(t), o.view) == (saved.name, saved.view)
+                ]
+                holder = [*same, *sharing, visible[buffer][0][0]][0]
+                saved.is_watched, saved.is_original = bool(sharing), bool(same)
             else:
                 holder = Output(plan.buffers[buffer].root, False, None)
                 self.plan.bases[buffer] = holder.view
                 self.plan.lent.add(buffer)
-            saved.index = indices.setdefault(holder, len(indices))
+            saved.index = indices.setdefault((holder, saved.is_original), len(indices))
             saved.shift, saved.dry = saved.view.offset - holder.view.offset, None
-        self.kept = list(indices)
+        self.kept = [holder for holder, _ in indices]
+        self.anchored = [
+            index
+            for (holder, is_original), index in indices.items()
+            if holder.view.buffer in visible and not is_original
+        ]
+
+    def is_saved(self, output: int) -> bool:
+        view = self.plan.outputs[output].view
+        return any(saved.is_watched and saved.view == view for saved in self.saved)
+
+    def fence(self, output: int) -> GradientEdge:
+        """Return an output's edge as a target that `pull` stops at."""
+        edge = self.roots[output]
+        if output not in self._fenced:
+            edge.node.register_prehook(partial(_stop, private_torch.sequence_number(edge.node)))
+            self._fenced.add(output)
+        return edge
 
     def nodes_like(self, sequence_number: int) -> list[Node]:
         """The node that made this autograd node, and the same call in repeated layers."""
@@ -210,30 +252,17 @@ class Template:
         """For each differentiable output, a bit for each input position that it depends on."""
         positions = {id(leaf): at for at, leaf in self.sources.items()}
         bits: dict[Any, int] = {None: 0}
-        for node, children in self._walk():
+        for node, children in routes.walk(list(self.roots.values())):
             leaf = getattr(node, "variable", None)
             bits[node] = 1 << positions[id(leaf)] if id(leaf) in positions else 0
             for child, _ in children:
                 bits[node] |= bits[child]
         return {index: bits[edge.node] for index, edge in self.roots.items()}
 
-    def feeds(self, outputs: Sequence[int]) -> bool:
-        """Whether another output depends on one of these."""
-        edges = {(self.roots[index].node, self.roots[index].output_nr) for index in outputs}
-        return any(not edges.isdisjoint(children) for _, children in self._walk())
-
-    def _walk(self) -> Iterator[tuple[Any, Sequence[tuple[Any, int]]]]:
-        """Each autograd node with its edges, after the nodes that they lead to."""
-        seen: set[Any] = {None}
-        pending: list[tuple[Any, Any]] = [(edge.node, None) for edge in self.roots.values()]
-        while pending:
-            node, children = pending.pop()
-            if children is not None:
-                yield node, children
-            elif node not in seen:
-                seen.add(node)
-                children = node.next_functions
-                pending += [(node, children), *[(child, None) for child, _ in children]]
+    def feeders(self, outputs: Sequence[int], of: Collection[int]) -> list[int]:
+        """Those of `outputs` that these other outputs depend on."""
+        edges = routes.edges_below([self.roots[index] for index in of])
+        return [index for index in outputs if routes.edge_of(self.roots[index]) in edges]
 
 
 def _stand_ins(tensors: list[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:

@@ -1,0 +1,109 @@
+"""Backward passes that meet hooks, swapped data or freed tensors after the forward has replayed."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import grad
+from training_scenarios import TURNS, check, outcome, scenario
+
+import sot
+
+later = scenario(replays=3, exact=False, listed=False)
+
+
+def leaf(*size):
+    return torch.randn(size or (3,), requires_grad=True)
+
+
+@later
+def penalty_through_an_output_hook(wrap):
+    run, seen = wrap(lambda x, w: ((x * w).sin() * 2).tanh()), []
+    for _ in range(TURNS):
+        x, w = leaf().double(), leaf().double()
+        y = run(x, w)
+        y.register_hook(torch.neg)
+        (slope,) = grad(y.square().sum(), x, create_graph=True)
+        seen.append(grad(slope.square().sum(), (w, y), retain_graph=True))
+        (curve,) = grad(slope.square().sum(), x, create_graph=True)
+        seen.append(grad(curve.square().sum(), w))
+    return seen
+
+
+@later
+def penalty_skips_the_hooks_that_it_does_not_reach(wrap):
+    model, seen = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    run = wrap(model)
+    for _ in range(TURNS):
+        model.zero_grad()
+        (slope,) = grad(run(x := leaf(5, 3)).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        seen.append([parameter.grad for parameter in model.parameters()])
+    return seen
+
+
+@later
+def second_passes_that_raise(wrap):
+    scaled, curved, seen = wrap(lambda x: x * 2 + 1), wrap(lambda x: x.sin().exp()), []
+    for _ in range(TURNS):
+        loss = scaled(x := leaf()).sum()
+        seen += [outcome(grad, loss, x) for _ in range(2)]
+        (slope,) = grad(loss := curved(x).sum(), x, create_graph=True)
+        seen += [outcome(grad, value, x) for value in (slope.sum(), slope.sum(), loss)]
+    return seen
+
+
+@later
+def outputs_stay_connected_after_a_backward_inside(wrap):
+    w = leaf()
+
+    @wrap
+    def step(x):
+        error = (x * w).sin()
+        total = error.sum()
+        loss = total + w.square().sum()
+        loss.backward()
+        return loss, total, error
+
+    seen = []
+    for _ in range(TURNS + 2):
+        w.grad = None
+        loss, total, error = step(torch.randn(3))
+        total.register_hook(torch.neg)
+        seen += [grad(loss, (total, error)), outcome(grad, loss, w), w.grad]
+    return seen
+
+
+@later
+def data_assigned_before_the_backward(wrap):
+    run, seen = wrap(lambda x, w, mask: ((x @ w.t()).sin() * w * mask[0]).cos()), []
+    for turn in range(TURNS):
+        x, w, mask = leaf(3, 3), leaf(3, 3), torch.randn(1, 3)
+        loss = run(x, w, mask).sum()
+        w.data, mask.data = torch.randn(3, 3).t(), torch.randn(1, 3)
+        seen.append(grad(loss, (x, w), create_graph=turn == TURNS - 1))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        penalty_through_an_output_hook,
+        penalty_skips_the_hooks_that_it_does_not_reach,
+        second_passes_that_raise,
+        outputs_stay_connected_after_a_backward_inside,
+        data_assigned_before_the_backward,
+    ],
+)
+def test_on_each_driver(rig, program):
+    check(program, rig)
+
+
+@pytest.mark.parametrize("ir_mode", ["ATEN", "PRIM"])
+@pytest.mark.parametrize(
+    "program", [penalty_through_an_output_hook, data_assigned_before_the_backward]
+)
+def test_in_the_lower_ir_modes(host, program, ir_mode):
+    with sot.ir_mode_guard(ir_mode):
+        check(program, host)
