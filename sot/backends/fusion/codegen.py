@@ -57,7 +57,9 @@ class _Writer:
         passes = [self._gather(self._reductions(level), level) for level in range(last)]
         passes.append(self._gather([value for _, value, _ in along], last))
         head = [self._statement(index) for index in numbers]
-        head += [f"{self._type(index)} kept{index}[n];" for index in sorted(self._kept)]
+        head += [f"RESERVE({len(self._kept)});"] if self._kept else []
+        for at, index in enumerate(sorted(self._kept)):
+            head.append(f"{self._type(index)} *kept{index} = RESERVED({self._type(index)}, {at});")
         row, count = [], len(shape.operands)
         for k, (dtype, kind) in enumerate(shape.operands):
             stored = "uint8_t" if dtype == torch.bool else C_TYPES[dtype]
@@ -70,7 +72,7 @@ class _Writer:
             row += self._pass(level, members, along if level == last else [])
         row += [self._store(*store) for store in shape.stores if store not in along]
         lines = [*head, "for (int64_t row = 0; row < rows; row++) {", *_indented(row), "}"]
-        return "\n".join(_indented(lines))
+        return "\n".join(_indented([*lines, "RELEASE();"] if self._kept else lines))
 
     def _reductions(self, level: int) -> list[int]:
         """Those that the pass of this level completes."""
@@ -137,6 +139,7 @@ class _Writer:
         value, kind = self._values[index], self._type(index)
         if value.text == LOAD:
             text = self._element(value.source)
+            text = f"TRUTH({text})" if value.dtype == torch.bool else text
         elif value.text == NUMBER:
             text = f"numbers[{value.source}]"
         elif value.text == COLUMN:

@@ -15,6 +15,8 @@ Piece = Loop | Product | Move
 _MOST_SCORES = 1 << 16
 """More attention scores than this no longer stay in the cache, which torch's blocks ensure."""
 _MOST_STEPS = 128
+_KEYS_IN_A_BLOCK = 512
+"""Torch's causal kernel skips whole blocks, so a NaN among their values reaches no result."""
 
 
 def _transposed(view: View) -> View:
@@ -42,6 +44,8 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     if math.prod(size) > _MOST_SCORES or size[0] > _MOST_STEPS or given.get("dropout_p"):
         raise Unfusable
     if not query.size[:2] == key.size[:2] == value.size[:2] or not output:
+        raise Unfusable
+    if given.get("is_causal") and size[3] > _KEYS_IN_A_BLOCK:
         raise Unfusable
     # Torch's backward kernel computes the scores again, and needs a logsumexp that rounds alike.
     if logsumexp and logsumexp.buffer in memory.used:

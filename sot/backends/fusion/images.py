@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sot.backends.fusion.loops import Builder, Loop, Memory, Unfusable
-from sot.backends.fusion.rows import row_mean
+from sot.backends.fusion.rows import row_centre, row_mean
 from sot.ir.plan import Kernel, View
 
 _FLOAT = torch.float32
@@ -57,13 +57,13 @@ def _statistics(
     means, variances = (memory.temporary((*source.size[:2], *[1] * len(plane))) for _ in range(2))
     planes = Builder(memory, source, plane)
     value = planes.read(source)
-    planes.store(means, mean := row_mean(planes, value))
+    planes.store(means, mean := row_centre(planes, value))
     squares = planes.compute("({0} - {1}) * ({0} - {1})", _FLOAT, value, mean)
     planes.store(variances, row_mean(planes, squares))
 
     loop = Builder(memory, means, [0])
     value = loop.read(means)
-    loop.store(saved_mean, mean := row_mean(loop, value))
+    loop.store(saved_mean, mean := row_centre(loop, value))
     squares = loop.compute(
         "{2} + ({0} - {1}) * ({0} - {1})", _FLOAT, value, mean, loop.read(variances)
     )

@@ -20,7 +20,7 @@ _CACHED_ELEMENTS = 16 << 10
 """Beyond this, torch's blocked kernels beat a loop whose neighbouring elements lie apart."""
 _NEAR = 4
 _LONGEST_ROW = 16 << 10
-"""Values that wait for a reduction are kept on the stack."""
+"""Values that wait for a reduction should stay in the cache."""
 _ONE_THREAD = 32 << 10
 """Torch's own grain size. Loops that add across rows cannot use more threads."""
 _FOREACH = "_foreach_"

@@ -116,6 +116,8 @@ def formula(name: str, memory: Memory, given: Arguments, target: View) -> list[L
         raise Unfusable
     operands = [given.get(key, _DEFAULTS.get(key)) for key in fields]
     dtype = _computing_type(name, memory, given, target)
+    if isinstance(value := given.get("value"), View) and memory.dtype(value) != dtype:
+        raise Unfusable  # torch raises for a value that does not fit
     loop = Builder(memory, target)
     values = [
         loop.read(operand, torch.bool if key in _MASKS else dtype)

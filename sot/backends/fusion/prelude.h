@@ -14,6 +14,13 @@ typedef unsigned flag;
   void name(char *const *data, const int64_t *strides, const double *numbers, int64_t rows, \
             int64_t n)
 
+// Room for rows that wait for a reduction. A thread's stack may be small, so long ones avoid it.
+#define RESERVE(count)                                                        \
+  void *heap = (count) * n > 1024 ? __builtin_malloc((count) * n * 8) : 0;    \
+  char *room = (char *)(heap ? heap : __builtin_alloca((count) * n * 8))
+#define RESERVED(type, index) (type *)(room + (index) * n * 8)
+#define RELEASE() if (heap) __builtin_free(heap)
+
 // Reading the C library's header would take longer than compiling a few loops.
 #define DECLARE(name) double name(double); float name##f(float);
 DECLARE(exp) DECLARE(log) DECLARE(tanh) DECLARE(erf)
@@ -26,6 +33,9 @@ float powf(float, float);
 #else
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
+
+// Any byte but zero is a true bool. A comparison here would keep some loops from being vectorised.
+#define TRUTH(byte) (((byte) + 255u) >> 8)
 
 // NaN wins from either side. Of two equal values the first wins, which settles the sign of zero.
 #define MOST(a, b) (((a) < (b)) | ((b) != (b)) ? (b) : (a))

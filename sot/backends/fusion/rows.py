@@ -58,6 +58,16 @@ def row_mean(loop: Builder, value: int) -> int:
     return loop.compute("{0} / {1}", dtype, loop.total(value), loop.read(loop.loop.row, dtype))
 
 
+def row_centre(loop: Builder, value: int) -> int:
+    """The mean for a normalisation, which would magnify any error in that of equal values."""
+    dtype, wide = loop.dtype(value), torch.float64
+    mean = row_mean(loop, loop.cast(value, wide))
+    if dtype == wide:
+        error = row_mean(loop, loop.compute("{0} - {1}", wide, value, mean))
+        mean = loop.compute("{1} == {1} ? {0} + {1} : {0}", wide, mean, error)
+    return loop.cast(mean, dtype)
+
+
 @_rule("sum", "mean")
 def _sum(name: str, memory: Memory, given: Arguments, results: Results) -> list[Loop]:
     source = memory.view(given["self"])
@@ -181,7 +191,7 @@ def _layer_norm(name: str, memory: Memory, given: Arguments, results: Results) -
     dtype = _float_type(memory, source, weight, bias, *results)
     loop = Builder(memory, source, dims)
     value = loop.read(source)
-    mean = row_mean(loop, value)
+    mean = row_centre(loop, value)
     centred = loop.compute("{0} - {1}", dtype, value, mean)
     variance = row_mean(loop, loop.compute("{0} * {0}", dtype, centred))
     scale = loop.compute("1 / SQRT({0} + {1})", dtype, variance, loop.read(given["eps"], dtype))
