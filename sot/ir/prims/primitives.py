@@ -47,7 +47,7 @@ _DIFFERENTIABLE = _operators("""
 """)
 # Differentiating through these would give NaN where torch does not, or another slope at a kink.
 _FORWARD_ONLY = _operators("""
-    _safe_softmax logsumexp std.correction smooth_l1_loss
+    _safe_softmax logsumexp smooth_l1_loss
     select_backward slice_backward threshold_backward native_dropout_backward
 """)
 
@@ -61,6 +61,8 @@ def _variance_and_mean(
     if x.dtype not in (torch.float32, torch.float64) or freedom <= 0 or not x.numel():
         return NotImplemented
     mean = x.mean(list(dims), keepdim=True)
+    # A second pass makes the mean of equal values exact, as that of torch's kernel is.
+    mean = mean + (x - mean).detach().mean(list(dims), keepdim=True)
     deviation = x - mean
     variance = (deviation * deviation).sum(list(dims), keepdim=keepdim) / freedom
     return variance, mean if keepdim else aten._unsafe_view(mean, variance.shape)
@@ -69,6 +71,12 @@ def _variance_and_mean(
 def _variance(*args: Any, **kwargs: Any) -> Any:
     both = _variance_and_mean(*args, **kwargs)
     return both if both is NotImplemented else both[0]
+
+
+def _deviation(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's kernel works in doubles, so a result can be finite although its square is not."""
+    wide = x.double() if x.is_cpu else x
+    return aten.var.correction(wide, *args, **kwargs).sqrt().to(x.dtype)
 
 
 # For these, torch's table leads to operators that exist only for its own compiler.
@@ -87,4 +95,4 @@ def decomposition(op: Any, differentiated: bool) -> Callable[..., Any] | None:
     """The function that expresses an operator in simpler ones. It may return NotImplemented."""
     if op in _DIFFERENTIABLE or (op in _FORWARD_ONLY and not differentiated):
         return decomposition_of(op)
-    return _OWN.get(op)
+    return _deviation if op is aten.std.correction and not differentiated else _OWN.get(op)
