@@ -54,6 +54,19 @@ def test_a_training_loop_needs_one_graph_each_way(double):
     assert double.gpu.captures == 2
 
 
+@pytest.mark.parametrize("drops_first", [True, False])
+def test_a_dropped_output_keeps_no_activations(double, drops_first):
+    graph = graph_of(lambda x, w: (chain(x, w, 2), chain(x.sin(), w, 2)))
+    run, (x, w), losses = double.backend(graph, []), inputs(), []
+    for _ in range(12):
+        outputs = list(run(x, w))
+        losses.append(outputs[0])
+        outputs = [] if drops_first else outputs
+        torch.testing.assert_close(grad(losses[-1], w), grad(graph(x, w)[0], w))
+        del outputs
+    assert double.gpu.captures == 2
+
+
 def test_threads_share_a_pair(rig):
     run = backends.resolve(rig.backend)(graph_of(lambda x, w: chain(x, w, 2)), [])
     weight, batches = inputs(rig.device)[1], [inputs(rig.device)[0] for _ in range(24)]

@@ -72,7 +72,7 @@ def may_use_cublas(plan: Plan) -> bool:
 
 def writes_chosen_elements(op: Operator) -> bool:
     """Whether other tensors' values decide which of its target's elements it writes."""
-    return op.namespace != "aten" or bool(_WRITES_CHOSEN_ELEMENTS.search(stem(op)))
+    return bool(_WRITES_CHOSEN_ELEMENTS.search(stem(op)))
 
 
 def _has_mask(indices: list[View | None], plan: Plan) -> bool:

@@ -122,6 +122,8 @@ class Pair:
                 given += [outputs[index] for index in feeders]
             for index, tensor in zip(group, _front(link, *given), strict=True):
                 outputs[index] = tensor
+            if len(self._fronts) > 1:
+                tensor.grad_fn.claim = _Claim(call, group)
         return outputs
 
     def backward(self, given: Indices, wanted: Indices) -> _Backward:
@@ -185,12 +187,14 @@ class _Pass:
 class _Call:
     """What one forward leaves for its backward passes. On a GPU, holding `kept` is the lease."""
 
-    __slots__ = ("anchors", "freed", "kept", "pair", "passes", "spent", "versions")
+    __slots__ = ("anchors", "freed", "kept", "open", "pair", "passes", "spent", "versions")
 
     def __init__(self, pair: Pair, kept: tuple[Tensor, ...]) -> None:
         self.pair, self.kept = pair, kept
         self.versions = private_torch.versions(kept, pair.watched)
         self.anchors = _anchors(kept, pair.template)
+        self.open = set(pair.template.roots)
+        """The outputs that are alive, and whose backward no pass has freed."""
         self.passes: dict[int, _Pass] = {}
         self.spent: set[Saved] = set()
         """What eager would have freed by now."""
@@ -258,12 +262,17 @@ class _Call:
         state.deposit(wanted, found)
         if private_torch.backward_keeps_graph():
             return
-        if len(given) == len(template.roots) and len(wanted) == len(pair.all_wanted):
-            self.kept, self.anchors = (), []
-        else:
+        if len(wanted) == len(pair.all_wanted):
+            self.close(given)
+        if self.kept:
             self.spent.update(pulled.copy())
             if len(self.spent) == len(template.saved):
                 self.kept, self.anchors = (), []
+
+    def close(self, outputs: Indices) -> None:
+        self.open.difference_update(outputs)
+        if not self.open and not any(state.cotangents for state in self.passes.copy().values()):
+            self.kept, self.anchors = (), []
 
     def fetch(
         self, kept: tuple[Tensor, ...], operands: Sequence[Tensor], pulled: set[Saved], saved: Saved
@@ -280,6 +289,17 @@ class _Call:
                 )
         pulled.add(saved)
         return saved.within(operands[saved.index].detach())
+
+
+@dataclass(slots=True)
+class _Claim:
+    """Dies with a front, as eager's saved tensors die with an output that is dropped."""
+
+    call: _Call
+    outputs: Indices
+
+    def __del__(self) -> None:
+        self.call.close(self.outputs)
 
 
 def _anchors(kept: Sequence[Tensor], template: Template) -> list[tuple[Any, Any]]:

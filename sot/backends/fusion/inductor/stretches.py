@@ -131,12 +131,12 @@ def splice(plan: Plan, parts: Sequence[Compiled]) -> Plan:
         replaced = kernels[stretch.start : stretch.stop]
         for index in stretch.outputs:
             buffers[index] = replace(buffers[index], root=_flat(index, buffers[index]))
-        written = {view.buffer for kernel in replaced for view in kernel.writes}
+        given = {view.buffer for view in stretch.inputs}
         call = Kernel(
             _operator()[0],
             {"number": part.number, "tensors": stretch.inputs},
             [buffers[index].root for index in stretch.outputs],
-            [view for view in stretch.inputs if view.buffer in written],
+            [view for kernel in replaced for view in kernel.writes if view.buffer in given],
             replaced[0].node,
         )
         kernels[stretch.start : stretch.stop] = [call]
