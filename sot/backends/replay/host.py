@@ -65,7 +65,7 @@ class NativeReplay:
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         if self._upgrade is not None:
-            self._try_upgrade(self._upgrade, scalars)
+            self.improve(scalars)
         loaded = self._loaded
         try:
             outputs: tuple[Any, ...] | None = self._run(loaded.program, inputs, scalars)
@@ -77,7 +77,9 @@ class NativeReplay:
             raise
         return outputs
 
-    def _try_upgrade(self, upgrade: Upgrade, scalars: Sequence[Any]) -> None:
+    def improve(self, scalars: Sequence[Any]) -> None:
+        if (upgrade := self._upgrade) is None:
+            return
         try:
             if ready := upgrade.poll(scalars):
                 self._loaded, self._upgrade = self._load(*ready), None

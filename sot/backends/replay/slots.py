@@ -38,6 +38,11 @@ class Slots:
         self._driver, self._plan = driver, plan
         self._slots: dict[Node, Slot] = {}
 
+    @property
+    def examples(self) -> list[Any]:
+        """What each slot held in the recorded call."""
+        return [self._values[number] for number in self.kinds]
+
     def used_by(self, node: Node) -> list[Node]:
         return [arg for arg in node.all_input_nodes if arg in self.origins] if self.origins else []
 
