@@ -19,6 +19,7 @@ from sot.flags import (
     min_graph_size_guard,
     replay_memory_guard,
     strict_mode_guard,
+    tiering_guard,
 )
 from sot.report import StrictModeError, stats
 from sot.runtime import OpcodeExecutorCache, symbolic_translate
@@ -48,4 +49,5 @@ __all__ = [
     "stats",
     "strict_mode_guard",
     "symbolic_translate",
+    "tiering_guard",
 ]

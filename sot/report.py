@@ -64,6 +64,10 @@ class Stats:
     """Decisions to hand a frame to CPython."""
     replays: int = 0
     """Runs of a captured CUDA graph or host graph."""
+    recordings: int = 0
+    """Calls of a graph that were watched, to make a replay."""
+    fused: int = 0
+    """Plans whose kernels have been replaced by fused code."""
     records: list[Record] = field(default_factory=list)
     """The reasons, oldest first, each once."""
 

@@ -86,6 +86,26 @@ def test_the_faster_of_the_two_serves_later_calls(calls, monkeypatch, wins):
         run(torch.full((3, 5), -1), torch.randn(9, 8), torch.zeros(3, 2))
 
 
+def test_without_tiering_there_is_no_race(calls, monkeypatch):
+    set_winner(monkeypatch, inductor=False)
+    run = to_static(model, backend="inductor")
+    with sot.tiering_guard(False):
+        exercise(run, 2)
+    for _ in range(12):
+        calls.clear()
+        assert not exercise(run, 1) and calls
+
+
+def test_deterministic_algorithms_keep_the_replay(calls, monkeypatch):
+    set_winner(monkeypatch, inductor=True)
+    torch._C._set_deterministic_algorithms(True)  # the public switch imports Inductor
+    try:
+        assert exercise(to_static(model, backend="inductor")) == {"mode"}
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    assert sot.stats().replays and not calls
+
+
 def test_a_failed_compilation_leaves_the_replay(monkeypatch):
     monkeypatch.setattr(jobs, "_WORKER", "this.module.does.not.exist")
     assert exercise(to_static(model, backend="inductor"), 8) == {"compiler-failed"}

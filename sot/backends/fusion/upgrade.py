@@ -13,7 +13,8 @@ from sot.backends.fusion import launches, library, passes
 from sot.backends.fusion.loops import Memory
 from sot.backends.replay import host_program
 from sot.backends.replay.host_program import Launch, Program, Work
-from sot.ir.plan import Plan
+from sot.ir.plan import Kernel, Plan
+from sot.report import counters
 
 HOT = 16
 """Replays of a graph, under any keys, before it is optimised."""
@@ -39,9 +40,12 @@ class Upgrade:
         self._prepared: _Prepared | None = None
 
     def poll(self, numbers: Sequence[Any]) -> tuple[Program, Sequence[Work]] | None:
-        if self._prepared is None and next(self._replays) < HOT:
+        waits = not flags.SOT_TIERING.get()
+        if self._prepared is None and next(self._replays) < HOT and not waits:
             return None
         plan, work, memory, codes = self._prepared or self.prepare(numbers)
+        if waits:
+            library.shared.settle()
         library.shared.poll()
         addresses = library.shared.addresses
         if not all(code in addresses for code in codes):
@@ -49,6 +53,7 @@ class Upgrade:
         for item in work:
             if isinstance(item, Launch):
                 item.address = addresses[item.code]
+        counters.fused += any(not isinstance(item, Kernel) for item in work)
         return host_program.lower(plan, work, memory.buffers, memory.constants), work
 
     def prepare(self, numbers: Sequence[Any]) -> _Prepared:

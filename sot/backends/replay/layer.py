@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.fx import GraphModule, Node
 
+from sot import flags
 from sot.backends.replay import advice, budget, keys, native, partition, rules
 from sot.backends.replay.budget import Entry, Table, clock
 from sot.backends.replay.driver import Driver, Refusal, Refused, Unreplayable, refusal_for, report
@@ -35,6 +36,14 @@ _FEWEST_KERNELS_FOR_A_PAIR = 16
 """Below this, a pair's own autograd nodes cost what it saves."""
 
 
+@runtime_checkable
+class Improvable(Protocol):
+    """A replay that has a later tier."""
+
+    def improve(self, scalars: Sequence[Any]) -> None:
+        """Take a step towards that tier, or with SOT_TIERING off go all the way."""
+
+
 @dataclass(frozen=True)
 class ReplayBackend:
     """A backend that replays through whichever driver `choose` gives for the input tensors."""
@@ -42,6 +51,10 @@ class ReplayBackend:
     choose: Callable[[Sequence[torch.Tensor]], Driver | Refusal]
     forced: bool
     """Whether to capture at the first chance, paying or not."""
+
+    @property
+    def ignores_cost(self) -> bool:
+        return self.forced or not flags.SOT_TIERING.get()
 
     def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         subgraph = Subgraph.whole(graph_module)
@@ -54,7 +67,7 @@ class ReplayBackend:
     def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
         calls = [node for node in nodes if node.target not in modes.MODE_SWITCHES]
         count = sum(operations_in(rules.call_name(node)) for node in calls)
-        return count >= (1 if self.forced else _FEWEST_NODES)
+        return count >= (1 if self.ignores_cost else _FEWEST_NODES)
 
     def region(
         self, subgraph: Subgraph, exposed: Collection[Node] | None = None
@@ -169,8 +182,9 @@ class Region:
 
     def _is_due(self, sightings: int) -> bool:
         """Whether to try recording: at 1, 2, 4 and 8 sightings, then at a steady rate."""
-        steady = sightings % budget.SIGHTINGS_TO_EVICT == 0
-        return sightings >= self._patience and (steady or sightings.bit_count() == 1)
+        if sightings < 0 or (sightings % budget.SIGHTINGS_TO_EVICT and sightings.bit_count() > 1):
+            return False
+        return sightings >= self._patience or not flags.SOT_TIERING.get()
 
     def _admit(self, key: Hashable, inputs: Sequence[Any], seen: list[int]) -> Driver | None:
         """Return the driver to record this call with, if it should be recorded."""
@@ -200,6 +214,7 @@ class Region:
         }
         recorder = Recorder(self._subgraph, inputs, varying, driver, self._banned)
         before = modes.ambient()
+        counters.recordings += 1
         outputs = recorder.run()
         self._patience = max(self._patience, 2)
         if recorder.refusals or recorder.eager_views:
@@ -261,7 +276,7 @@ class Region:
             for node, value in zip(self._subgraph.inputs, inputs, strict=True)
             for _ in tensors_in(value)
         ]
-        plan, pair, forced = recorder.plan, None, self._backend.forced
+        plan, pair, forced = recorder.plan, None, self._backend.ignores_cost
         if not (forced or _pays(plan, static, driver, bool(recorder.differentiable))):
             raise Refused("no-gain", "a replay would save less time than it costs")
         if recorder.differentiable:
@@ -269,6 +284,8 @@ class Region:
                 return
             plan = pair.template.plan
         replay = driver.load(plan, static)
+        if not flags.SOT_TIERING.get() and isinstance(replay, Improvable):
+            replay.improve(recorder.slots.examples)
         if replay.nbytes > budget.limit():
             raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
         run = harness(self._subgraph, recorder, pair, forced)

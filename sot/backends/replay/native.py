@@ -185,4 +185,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def runtime() -> ModuleType | None:
-    return loader.poll()
+    """The runtime, if it is ready. With SOT_TIERING off, this waits for its build."""
+    if loader.poll() is None and not loader.failed and not flags.SOT_TIERING.get():
+        loader.settle()
+    return loader.module

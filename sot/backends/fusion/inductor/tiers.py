@@ -10,14 +10,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.fx import Graph
 
+from sot import flags
 from sot.backends.fusion.inductor import jobs, stretches
 from sot.backends.replay import choice
 from sot.backends.replay.driver import Driver, Refusal, Refused, Replay, Unreplayable, report
 from sot.backends.replay.host import HostDriver
-from sot.backends.replay.layer import ReplayBackend
+from sot.backends.replay.layer import Improvable, ReplayBackend
 from sot.backends.replay.pools import Pool
 from sot.backends.replay.python_replay import PythonReplay
 from sot.ir.plan import Plan
+from sot.report import counters
 
 _MOST_COMPILATIONS = 8
 """For one graph."""
@@ -39,6 +41,7 @@ class TieredReplay:
         self._parts: list[stretches.Compiled] = []
         self._times: tuple[list[float], list[float]] = [], []
         self._devices = {buffer.device for buffer in plan.buffers if buffer.device.type == "cuda"}
+        self._needs_race = True
         self.is_decided = not plan.kernels
 
     @property
@@ -51,9 +54,21 @@ class TieredReplay:
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         if not self.is_decided and self._driver.available():
-            if rival := self._rival or self._advance():
+            if not flags.SOT_TIERING.get():
+                self.improve(scalars)
+            if not self.is_decided and (rival := self._rival or self._advance()):
                 return self._race(rival, inputs, scalars)
         return self._replay.run(inputs, scalars)
+
+    def improve(self, scalars: Sequence[Any]) -> None:
+        """Wait for Inductor's code, which the next call then runs."""
+        if self._job is None and not self.is_decided:
+            self._advance()
+        if isinstance(self._replay, Improvable):
+            self._replay.improve(scalars)
+        if self._job is not None:
+            self._job.join()
+        self._needs_race = False
 
     def _advance(self) -> Replay | None:
         try:
@@ -74,7 +89,10 @@ class TieredReplay:
 
     def _start(self) -> None:
         graph, found = self._plan.kernels[0].node.graph, stretches.find(self._plan)
-        if not found:
+        if torch.are_deterministic_algorithms_enabled():
+            reason = "under deterministic algorithms, timing may not choose the code that runs"
+            self._keep_replay("mode", reason)
+        elif not found:
             self._keep_replay("no-gain", "the graph has no run of kernels for inductor to fuse")
         elif _compilations.get(graph, 0) >= _MOST_COMPILATIONS:
             self._keep_replay(
@@ -88,7 +106,8 @@ class TieredReplay:
         self, rival: Replay, inputs: Sequence[Any], scalars: Sequence[Any]
     ) -> tuple[Any, ...] | None:
         ours, theirs = self._times
-        replay, times = (rival, theirs) if len(theirs) <= len(ours) else (self._replay, ours)
+        is_their_turn = len(theirs) <= len(ours) or not self._needs_race
+        replay, times = (rival, theirs) if is_their_turn else (self._replay, ours)
         start = self._now()
         try:
             outputs = replay.run(inputs, scalars)
@@ -98,9 +117,13 @@ class TieredReplay:
             self._keep_replay("compiler-failed", f"inductor's code cannot replay: {refused}")
             return None
         times.append(math.inf if outputs is None else self._now() - start)
-        if len(ours) >= _ROUNDS and min(theirs) < _MARGIN * min(ours):
+        is_over = len(ours) >= _ROUNDS
+        # The first call runs uncaptured, so it does not show that the rival can replay.
+        is_unopposed = not self._needs_race and rival is self._rival and outputs is not None
+        if is_unopposed or (is_over and min(theirs) < _MARGIN * min(ours)):
             self._replay, self._rival, self.is_decided = rival, None, True
-        elif len(ours) >= _ROUNDS:
+            counters.fused += 1
+        elif is_over:
             self._keep_replay("no-gain", "inductor's code is no faster than the replay")
         return outputs
 
