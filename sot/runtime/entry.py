@@ -10,7 +10,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from sot import backends, executor, instructions
-from sot.flags import Settings, settings
+from sot.flags import SOT_TIERING, Settings, settings
 from sot.report import Place, counters
 from sot.runtime import cache
 from sot.runtime.cache import Root, roots
@@ -39,7 +39,9 @@ class Entry:
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
             return function(*args, **kwargs)
         flags = settings()
-        if not flags.enabled or (_gettrace() is not None and not flags.strict):
+        if not flags.enabled or (
+            _gettrace() is not None and not flags.strict and SOT_TIERING.get()
+        ):
             return function(*args, **kwargs)
         kind = type(function)  # This is `code_and_owner`, written out to spare every hit a call.
         inner = function.__func__ if kind is MethodType else function  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from sot import backends, private_torch
 from sot.backends.replay import native
 from sot.executor import Translation, exceptions
 from sot.executor.pytorch import modes
-from sot.flags import IrMode, Settings
+from sot.flags import SOT_TIERING, IrMode, Settings
 from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
@@ -93,7 +93,8 @@ class Segment:
         runs = count()
 
         def warming(*state: Any) -> Any:
-            if next(runs) >= _HOT and (runtime := native.runtime()) is not None:
+            is_hot = next(runs) >= _HOT or not SOT_TIERING.get()
+            if is_hot and (runtime := native.runtime()) is not None:
                 scope["guards"] = runtime.load_guards(table_of(source, self.recording.arity))
                 self.run = self._define(source.variant, scope)
             elif native.loader.failed:

@@ -15,7 +15,7 @@ from sot import backends, instructions
 from sot.backends.compilers import NamedCompiler
 from sot.backends.replay.layer import ReplayBackend
 from sot.executor import Translation, exceptions
-from sot.flags import IrMode, Settings, settings
+from sot.flags import SOT_TIERING, IrMode, Settings, settings
 from sot.ir import control, lowering
 from sot.report import counters, note
 from sot.runtime import cache
@@ -109,7 +109,9 @@ class WholeEntry(Entry):
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
             return function(*args, **kwargs)
         flags = settings()
-        if not flags.enabled or (sys.gettrace() is not None and not flags.strict):
+        if not flags.enabled or (
+            sys.gettrace() is not None and not flags.strict and SOT_TIERING.get()
+        ):
             return function(*args, **kwargs)
         root = self._root_for(flags, function, args, kwargs)
         point, state = root.start, [function, *args, *kwargs.values()]
