@@ -13,7 +13,7 @@ from sot.ir.plan import Output, leaves
 
 def record(function, inputs):
     """The plan of any function of tensors, backward kernels included."""
-    tape = Tape(HostDriver(), inputs)
+    tape = Tape(HostDriver(), inputs, {})
     tape.begin(fx.Graph().placeholder("anything"))
     with tape:
         outputs = leaves(function(*inputs))
