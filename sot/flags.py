@@ -6,6 +6,7 @@ The environment is read live. Guards hold for the whole process, so they reach w
 import enum
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ContextDecorator
@@ -41,6 +42,8 @@ class Flag(Generic[T]):
         self.accepts = accepts
         self._parse = parse
         self._overrides: dict[object, T] = {}
+        self.verify: Callable[[T], object] = lambda value: None
+        """A further check for wrapped calls, which a package that knows the values may set."""
 
     def __repr__(self) -> str:
         return f"<flag {self.name}>"
@@ -56,10 +59,18 @@ class Flag(Generic[T]):
         """Override the flag inside a `with` block, or during each call of a decorated function."""
         return Guard(self, self._checked(value))
 
+    def check(self) -> None:
+        """Raise a ValueError that names the flag, if its value cannot be used."""
+        value = self.get()
+        try:
+            self.verify(value)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+
     def _checked(self, value: object) -> T:
         try:
-            return self._parse(value)
-        except (KeyError, TypeError, ValueError):
+            return self._parse(value.strip() if isinstance(value, str) else value)
+        except (KeyError, OverflowError, RuntimeError, TypeError, ValueError):
             raise ValueError(f"{self.name} must be {self.accepts}, not {value!r}") from None
 
 
@@ -108,6 +119,24 @@ def _count(name: str, default: int, least: int = 0) -> Flag[int]:
     return Flag(name, default, parse, f"a whole number, {least} or more")
 
 
+def _size(name: str, default: int) -> Flag[int]:
+    """A number of MiB, which may be given in other units."""
+
+    def parse(value: object) -> int:
+        text = str(value).lower()
+        if (parts := re.fullmatch(r"(\d*\.?\d+) *([kmgt])(b|i|ib)?", text)) is None:
+            amount = float(int(text))
+        else:
+            base = 1000 if parts[3] == "b" else 1024
+            amount = float(parts[1]) * base ** (1 + "kmgt".index(parts[2])) / (1 << 20)
+        if amount and round(amount) < 1:
+            raise ValueError
+        return round(amount)
+
+    accepts = "0, a whole number of MiB, or a size of 1MiB or more, such as 2GiB"
+    return Flag(name, default, parse, accepts)
+
+
 def _level(value: object) -> int | None:
     if value is None:
         return None
@@ -130,7 +159,7 @@ def _ir_mode(value: object) -> IrMode:
 def _folder(value: Any) -> Path:
     if not os.fspath(value):
         raise ValueError
-    return Path(os.path.expanduser(value))
+    return Path(value).expanduser()
 
 
 def _folder_or_none(value: Any) -> Path | None:
@@ -147,7 +176,7 @@ def _spans(value: object) -> tuple[range, ...]:
     return spans
 
 
-_USER_CACHE = _folder(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+_USER_CACHE = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
 
 MIN_GRAPH_SIZE = _count("MIN_GRAPH_SIZE", 10)
 STRICT_MODE = _switch("STRICT_MODE", False)
@@ -156,17 +185,18 @@ SOT_BACKEND = Flag("SOT_BACKEND", "auto", _name, "the name of a backend")
 SOT_IR_MODE = Flag("SOT_IR_MODE", IrMode.TORCH, _ir_mode, f"one of {', '.join(IrMode.__members__)}")
 SOT_CACHE_SIZE = _count("SOT_CACHE_SIZE", 32, least=1)
 SOT_CACHE_DIR = Flag("SOT_CACHE_DIR", _USER_CACHE / "dy2st", _folder, "the path of a folder")
-SOT_REPLAY_MEMORY = _count("SOT_REPLAY_MEMORY", 1024)
+SOT_REPLAY_MEMORY = _size("SOT_REPLAY_MEMORY", 1024)
 SOT_ALLOW_DYNAMIC_SHAPE = _switch("SOT_ALLOW_DYNAMIC_SHAPE", True)
 SOT_FUSION = _switch("SOT_FUSION", True)
 SOT_TIERING = _switch("SOT_TIERING", True)
-SOT_CACHE_LIMIT = _count("SOT_CACHE_LIMIT", 512)
+SOT_CACHE_LIMIT = _size("SOT_CACHE_LIMIT", 512)
 SOT_CHECK = _switch("SOT_CHECK", False)
 SOT_EXPORT = Flag[Path | None]("SOT_EXPORT", None, _folder_or_none, "the path of a folder")
 SOT_FORCE_FALLBACK_SIR_IDS = Flag[tuple[range, ...]](
     "SOT_FORCE_FALLBACK_SIR_IDS", (), _spans, "numbers or ranges of graphs, such as 1,4-7"
 )
 ENABLE_TO_STATIC = _switch("ENABLE_TO_STATIC", True)
+ALL = tuple(flag for flag in globals().values() if isinstance(flag, Flag))
 
 min_graph_size_guard = MIN_GRAPH_SIZE.guard
 strict_mode_guard = STRICT_MODE.guard
@@ -242,14 +272,13 @@ _FIELDS = (
     SOT_FORCE_FALLBACK_SIR_IDS,
     ENABLE_TO_STATIC,
 )
-_WATCHED = (*_FIELDS, SOT_LOG_LEVEL)
 _interned: dict[tuple[Any, ...], Settings] = {}
 
 # os.environ encodes the key and raises internally on each miss, about a microsecond per name.
 # The dictionary behind it does neither.
 _raw: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _encode = getattr(os.environ, "encodekey", str) if _raw is not os.environ else str
-_KEYS = tuple(_encode(flag.name) for flag in _WATCHED)
+_KEYS = tuple(_encode(flag.name) for flag in ALL)
 _raw_keys, _raw_items = _raw.keys(), _raw.items()
 
 # The settings, with the variables that were unset and set when they were read. A change of
@@ -273,6 +302,8 @@ def settings() -> Settings:
 def _read_settings() -> Settings:
     latest = _latest
     entries = [(key, _raw.get(key)) for key in _KEYS]
+    for flag in ALL:
+        flag.check()
     values: tuple[Any, ...] = tuple(flag.get() for flag in _FIELDS)
     result = _interned.setdefault(values, Settings(*values))
     _apply_log_level()

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import sot
 from sot import flags, report
@@ -148,6 +149,33 @@ def test_bad_variable_is_named_on_every_call(monkeypatch, name, text, accepts):
             flags.settings()
 
 
+@pytest.mark.parametrize("name", FLAGS)
+def test_every_flag_is_checked_by_a_wrapped_call(monkeypatch, name):
+    wrapped = sot.symbolic_translate(torch.sin, backend="eager")
+    wrapped(torch.ones(1))
+    monkeypatch.setenv(name, "~plenty-of-it")
+    with pytest.raises(ValueError, match=f"^{name}.*'~plenty-of-it'"):
+        wrapped(torch.ones(1))
+
+
+@pytest.mark.parametrize("flag", [flags.SOT_REPLAY_MEMORY, flags.SOT_CACHE_LIMIT])
+def test_sizes_take_units(monkeypatch, flag):
+    sizes = {"0": 0, "64": 64, "2GiB": 2048, "1.5 g": 1536, "512Mi": 512, "2GB": 1907, "0gb": 0}
+    for text, mebibytes in sizes.items():
+        monkeypatch.setenv(flag.name, text)
+        assert flag.get() == mebibytes
+    for text in ("-1", "-2GiB", "1.5", "100KiB", "2 gigs", "GiB", "inf", "9" * 400):
+        with pytest.raises(ValueError, match=f"{flag.name} must be .*such as 2GiB"):
+            flag.guard(text)
+
+
+@pytest.mark.parametrize("name", ["auto", "hostgraph", "eager", "inductor", "aot_eager"])
+def test_backends_are_named_in_any_case(monkeypatch, name):
+    monkeypatch.setenv("SOT_BACKEND", name.upper())
+    resolve = sot.backends.resolve
+    assert resolve(flags.settings().backend) is resolve(name.title()) is resolve(name)
+
+
 @pytest.mark.parametrize("value", [1.5, [], ""])
 @pytest.mark.parametrize("name", FLAGS)
 def test_bad_guard_value_is_named(name, value):
@@ -163,11 +191,12 @@ def test_ir_mode_is_one_mode():
         flags.ir_mode_guard(modes.ATEN | modes.PRIM)
 
 
-def test_cache_folder_is_a_path(monkeypatch, tmp_path):
-    monkeypatch.setenv("SOT_CACHE_DIR", "~/graphs")
-    assert flags.SOT_CACHE_DIR.get() == Path.home() / "graphs"
-    with flags.cache_dir_guard(os.fspath(tmp_path)):
-        assert flags.SOT_CACHE_DIR.get() == tmp_path
+@pytest.mark.parametrize("flag", [flags.SOT_CACHE_DIR, flags.SOT_EXPORT])
+def test_a_folder_is_a_path(monkeypatch, tmp_path, flag):
+    monkeypatch.setenv(flag.name, "~/graphs")
+    assert flag.get() == Path.home() / "graphs"
+    with flag.guard(os.fspath(tmp_path)):
+        assert flag.get() == tmp_path
 
 
 def test_log_level_shows_records_and_is_undone(monkeypatch, capsys):

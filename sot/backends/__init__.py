@@ -1,11 +1,13 @@
 """Backends turn a traced graph into a callable. This module finds one by name."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from sot import flags
 from sot.backends import compilers
 from sot.backends.compilers import NamedCompiler
 from sot.backends.fusion import library
@@ -23,20 +25,29 @@ def eager(graph_module: GraphModule, inputs: list[Any]) -> Callable[..., tuple[A
     return to_function(Subgraph.whole(graph_module))
 
 
-_by_name: dict[str, Backend] = {**choice.BACKENDS, "eager": eager}
+_OURS: dict[str, Backend] = {**choice.BACKENDS, "eager": eager}
+_named_compiler = cache(NamedCompiler)
 
 
 def resolve(spec: str | Backend) -> Backend:
-    """Return the backend that a name or a callable stands for, the same object each time."""
+    """Return the backend that a name or a callable stands for, the same object each time.
+
+    Names take any case.
+    """
     if callable(spec):
         return spec
-    if isinstance(spec, str) and spec in _by_name:
-        return _by_name[spec]
+    wanted = spec.strip().lower() if isinstance(spec, str) else None
+    if wanted in _OURS:
+        return _OURS[wanted]
     theirs = torch.compiler.list_backends(exclude_tags=())
-    if spec in theirs:
-        return _by_name.setdefault(spec, NamedCompiler(spec))
-    names = ", ".join(dict.fromkeys([*_by_name, *theirs]))
-    raise ValueError(f"unknown backend {spec!r}; give a callable or one of {names}")
+    for name in [spec] if spec in theirs else theirs:
+        if name.lower() == wanted:
+            return _named_compiler(name)
+    names = ", ".join(dict.fromkeys([*_OURS, *theirs]))
+    raise ValueError(f"unknown backend {spec!r}; the names are {names}")
+
+
+flags.SOT_BACKEND.verify = resolve
 
 
 def settle() -> None:
