@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -126,6 +127,49 @@ def test_without_a_working_compiler(workshop, monkeypatch, compiler, text):
 def test_a_cache_folder_that_cannot_be_made(workshop):
     workshop.cache.touch()
     assert_one_warning("File exists")
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o757])
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_nothing_is_loaded_that_others_can_write(workshop, runtime, mode, is_folder):
+    workshop.cache.mkdir(0o755)
+    library = Path(shutil.copy(runtime.__file__, workshop.cache))
+    (workshop.cache if is_folder else library).chmod(mode)
+    assert_one_warning("can be written by other users")
+    assert native.loader.module is None and not workshop.builds()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize(
+    "owners, text", [((4321, -1), "belongs to"), ((-1, 4321), "can be written")]
+)
+def test_nothing_is_loaded_from_the_folder_of_another_user_or_group(workshop, owners, text):
+    workshop.cache.mkdir()
+    workshop.cache.chmod(0o775)
+    os.chown(workshop.cache, *owners)
+    assert_one_warning(text)
+
+
+def test_a_loose_umask_gives_a_private_cache(workshop):
+    before = os.umask(0)
+    try:
+        with flags.cache_dir_guard(workshop.cache / "deeper"):
+            replay_and_settle()
+    finally:
+        os.umask(before)
+    assert native.loader.module is not None and not workshop.cache.stat().st_mode & 0o022
+
+
+def test_a_python_without_the_gil_keeps_it_off(workshop, monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    assert_one_warning("needs the GIL")
+    assert native.loader.module is None
+
+
+def test_waiting_for_the_final_tier_builds_the_runtime(workshop):
+    with flags.tiering_guard(False):
+        assert compare(backends.resolve("auto"), layer, lambda _: [torch.ones(2, 2)] * 2) == 4
+    assert native.loader.module is not None and workshop.builds() == 1
 
 
 def test_a_read_only_cache(workshop, runtime, monkeypatch):

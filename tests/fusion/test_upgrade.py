@@ -96,6 +96,17 @@ def test_a_later_process_finds_each_loop_on_disk(empty_cache, monkeypatch):
     assert later.addresses and not later.failed
 
 
+def test_no_loop_is_loaded_from_a_folder_that_others_can_write(empty_cache):
+    library.shared.request(["  // one"])
+    library.shared.settle()
+    empty_cache.chmod(0o777)
+    later = library.Library()
+    later.request(["  // one"])
+    with pytest.warns(RuntimeWarning, match="written by other users"):
+        later.settle()
+    assert not later.addresses
+
+
 def test_old_loops_make_room_before_a_build_and_new_ones_stay(empty_cache):
     empty_cache.mkdir()
     old, new = (empty_cache / f"loops-{digit * 16}.so" for digit in "01")

@@ -108,6 +108,7 @@ class Library:
                 _link(build.library.with_name(_name(code)), build.library)
 
     def _load(self, code: str, path: Path) -> bool:
+        disk_cache.require_private(path)
         try:
             status = path.stat()
             file = status.st_ino, status.st_mtime_ns

@@ -35,4 +35,5 @@ def build(target: Path, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    os.umask(os.umask(0) | 0o022)  # A library that others can write is never loaded.
     sys.exit(build(Path(sys.argv[1]), sys.argv[2:]))

@@ -22,7 +22,7 @@ from typing import IO
 
 import torch
 
-from sot import flags, private_torch
+from sot import disk_cache, flags, private_torch
 from sot.backends.replay import builder
 from sot.report import note
 
@@ -47,6 +47,8 @@ class Build:
 
     def advance(self) -> bool:
         """Return whether the library is there now. If nobody is building it, begin to."""
+        disk_cache.make_folder(self.library.parent)
+        disk_cache.require_private(self.library)
         if not (builder.is_intact(self.library) or self._under_lock()):
             return False
         if self.process is not None:
@@ -54,10 +56,9 @@ class Build:
         return True
 
     def _under_lock(self) -> bool:
-        import fcntl  # absent on Windows, which then counts as having no runtime
+        import fcntl  # absent on Windows
 
         library, log = self.library, self.library.with_suffix(".log")
-        library.parent.mkdir(parents=True, exist_ok=True)
         with library.with_suffix(".lock").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -79,6 +80,8 @@ class Build:
         if shutil.which(compiler[0]) is None:
             raise Unavailable(f"no C++ compiler named {compiler[0]!r} was found (set CXX)")
         if self._source is not None:
+            self._source[0].unlink(missing_ok=True)
+            self._source[0].touch(0o644)
             self._source[0].write_text(self._source[1])
         script = [sys.executable, "-I", "-S", builder.__file__]
         with log.open("wb") as output:
@@ -129,6 +132,7 @@ class Loader:
 
     def _advance(self) -> None:
         try:
+            _require_supported()
             self.build = self.build or Build(self._library_path(), [str(self._source), *_options()])
             if self.build.advance():
                 self.module = self._import(self.build.library)
@@ -153,6 +157,14 @@ class Loader:
         text = b"".join(file.read_bytes() for file in files) + repr(identity).encode()
         digest = hashlib.sha256(text).hexdigest()
         return flags.SOT_CACHE_DIR.get().absolute() / f"runtime-{digest[:16]}.so"
+
+
+def _require_supported() -> None:
+    if os.name != "posix":
+        raise Unavailable("it cannot be built on this operating system")
+    # The runtime borrows references, so Python would turn the GIL on for all threads to load it.
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise Unavailable("it needs the GIL, which is off (PYTHON_GIL=1 turns it on)")
 
 
 def _options() -> list[str]:
