@@ -1,8 +1,11 @@
 """The pytest plugin of `dy2st.testing`: a marker, options, and a summary table.
 
 pytest loads this in every project of the environment. So it lives outside `dy2st`, whose import
-loads torch, and reaches the harness only for a test that asks for the matrix.
+loads torch, and reaches the harness only for a test that asks for the matrix. For the same reason
+it keeps to what pytest 6.2 has: no stash, no new-style hook wrappers, and no types at run time.
 """
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Generator
@@ -15,8 +18,8 @@ from dy2st_pytest import options, table
 
 ARGUMENT = "dy2st_cell"
 _CHOICE = "_dy2st_choice"
-_CELL = pytest.StashKey[Any]()
-_IS_OPEN = pytest.StashKey[bool]()
+_CELL = "_dy2st_cell"
+_IS_OPEN = "_dy2st_is_open"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -25,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     options.read(config)
+    config.pluginmanager.register(_AfterTheTest())
     config.addinivalue_line(
         "markers", "dy2st(modes=None, irs=None): run a test once in each cell of the dy2st matrix"
     )
@@ -52,12 +56,13 @@ def _choice_of(test: Any) -> Any:
     return choice
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    if not isinstance(collector, pytest.Class) or not _is_matrix_class(collector.obj):
-        return (yield)
-    with sys.modules["dy2st.testing.choices"].widened(options.read(collector.config).widen):
-        return (yield)
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, None]:
+    with ExitStack() as stack:
+        if isinstance(collector, pytest.Class) and _is_matrix_class(collector.obj):
+            widen = options.read(collector.config).widen
+            stack.enter_context(sys.modules["dy2st.testing.choices"].widened(widen))
+        yield
 
 
 @pytest.hookimpl(trylast=True)
@@ -85,7 +90,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         cell = _cell_of(item)
         if cell is not None:
-            item.stash[_CELL] = cell
+            setattr(item, _CELL, cell)
         (kept if cell is None or chosen.selects(*cell.names) else dropped).append(item)
     if dropped:
         config.hook.pytest_deselected(items=dropped)
@@ -96,13 +101,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _open_cell(item: Any) -> None:
-    if _CELL not in item.stash or _is_matrix_class(item.cls) or _IS_OPEN in item.stash:
+    if not hasattr(item, _CELL) or _is_matrix_class(item.cls) or hasattr(item, _IS_OPEN):
         return
     stack = ExitStack()
     item.addfinalizer(stack.close)
-    item.stash[_IS_OPEN] = True
-    stack.callback(item.stash.__delitem__, _IS_OPEN)
-    stack.enter_context(item.stash[_CELL].running(_choice_of(item).allows_uncompiled))
+    setattr(item, _IS_OPEN, True)
+    stack.callback(delattr, item, _IS_OPEN)
+    stack.enter_context(getattr(item, _CELL).running(_choice_of(item).allows_uncompiled))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -112,25 +117,30 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> None:
         _open_cell(request.node)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    __tracebackhide__ = True
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
     _open_cell(item)
-    yield
-    if _IS_OPEN in item.stash:
-        sys.modules["dy2st.testing.cells"].require_compiled_code()
+
+
+class _AfterTheTest:
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        """A test that has raised never gets here."""
+        __tracebackhide__ = True
+        if hasattr(item, _IS_OPEN):
+            sys.modules["dy2st.testing.cells"].require_compiled_code()
 
 
 # Reporting. What is set on a report travels with it from an xdist worker.
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    report = yield
-    if _CELL in item.stash:
-        report.dy2st_cell = list(item.stash[_CELL].names)
-        report.dy2st_is_uncompiled = sys.modules["dy2st.testing.cells"].traced_in_vain()
-    return report
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    outcome = yield
+    if hasattr(item, _CELL) and outcome.excinfo is None:
+        report = outcome.get_result()
+        report.dy2st_cell = list(getattr(item, _CELL).names)
+        report.dy2st_tiers = sys.modules["dy2st.testing.cells"].tiers_reached()
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

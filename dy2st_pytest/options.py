@@ -1,5 +1,7 @@
 """The command-line options that choose cells. They go by names, so that they need no torch."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import functools

@@ -10,6 +10,7 @@ Counts = dict[tuple[str, ...], Counter[str]]
 
 # A test that has several reports counts under the first of these that it has.
 _ENDINGS = ("failed", "error", "xpassed", "passed", "xfailed", "skipped")
+_TIERS = ("replayed", "fused", "uncompiled")
 
 
 def count(reports: Mapping[str, list[Any]]) -> Counts:
@@ -21,12 +22,13 @@ def count(reports: Mapping[str, list[Any]]) -> Counts:
                 seen.add(report.nodeid)
                 cell = counts[tuple(report.dy2st_cell)]
                 cell[ending] += 1
-                cell["uncompiled"] += ending == "passed" and report.dy2st_is_uncompiled
+                cell.update(report.dy2st_tiers if ending == "passed" else ())
     return counts
 
 
 def _describe(cell: Counter[str]) -> str:
-    note = {"passed": f" ({cell['uncompiled']} uncompiled)"} if cell["uncompiled"] else {}
+    tiers = ", ".join(f"{cell[t]} {t}" for t in _TIERS if cell[t])
+    note = {"passed": f" ({tiers})"} if tiers else {}
     return ", ".join(f"{cell[e]} {e}{note.get(e, '')}" for e in _ENDINGS if cell[e]) or "-"
 
 

@@ -17,11 +17,13 @@ from dy2st.testing.choices import (
 )
 from dy2st.testing.differential import assert_same_as_eager
 from dy2st.testing.matrix import Dy2StTestMeta
+from dy2st.testing.outcome import Arguments
 from sot.flags import IrMode
 
 __all__ = [
     "IR_HANDLER_MAP",
     "TO_STATIC_HANDLER_MAP",
+    "Arguments",
     "Dy2StTestBase",
     "Dy2StTestMeta",
     "IrMode",

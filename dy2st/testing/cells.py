@@ -54,7 +54,6 @@ TO_STATIC_HANDLER_MAP: dict[ToStaticMode, Any] = {
 IR_HANDLER_MAP: dict[IrMode, Any] = {ir: Guards((sot.ir_mode_guard, ir)) for ir in IrMode}
 
 IR_NAMES = {IrMode[name.upper()]: name for name in ("legacy_ir", "pir_exe", "pir_api")}
-_VARIABLES = [flag.name for flag in vars(flags).values() if isinstance(flag, flags.Flag)]
 _running: list[tuple["Cell", bool]] = []
 """The open cells, each with whether its test allows uncompiled code."""
 
@@ -74,12 +73,13 @@ class Cell(NamedTuple):
     def running(self, allows_uncompiled: bool = False) -> Iterator[None]:
         """Start from an empty cache under the cell's flags, and put every flag back afterwards."""
         with ExitStack() as stack:
-            for name in _VARIABLES:
-                stack.callback(_restore_variable, name, os.environ.get(name))
+            for flag in flags.ALL:
+                stack.callback(_restore_variable, flag.name, os.environ.get(flag.name))
             # A StrictModeError passes `no_grad` by, which would fail every later test.
             stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             stack.enter_context(TO_STATIC_HANDLER_MAP[self.mode])
             stack.enter_context(IR_HANDLER_MAP[self.ir])
+            stack.enter_context(sot.tiering_guard(False))
             _running.append((self, allows_uncompiled))
             stack.callback(_running.pop)
             sot.OpcodeExecutorCache().clear()
@@ -114,6 +114,17 @@ def _restore_variable(name: str, value: str | None) -> None:
 def traced_in_vain() -> bool:
     stats = sot.stats()
     return stats.translations > 0 and not stats.compiled
+
+
+def tiers_reached() -> list[str]:
+    """What the summary table says of the code that has run in this cell."""
+    stats = sot.stats()
+    facts = {
+        "replayed": stats.replays,
+        "fused": stats.replays and stats.fused,
+        "uncompiled": traced_in_vain(),
+    }
+    return [name for name, holds in facts.items() if holds]
 
 
 def report_uncompiled() -> None:

@@ -18,6 +18,7 @@ def gradient_difference(got: Outcome, want: Outcome, compare: Comparison) -> str
     if not outputs:
         return None
     sources = _differentiable(compare, got.arguments, want.arguments, "arguments")
+    sources += _differentiable(compare, got.keywords, want.keywords, "keywords")
     sources += _differentiable(compare, got.target, want.target, "target")
     _, ours, theirs = zip(*outputs, strict=True)
     named = {id(pair[2]) for pair in sources}

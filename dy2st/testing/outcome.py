@@ -17,9 +17,17 @@ from dy2st.testing.compare import Comparison
 _MOST_YIELDS = 1000
 
 
+class Arguments:
+    """One input that has keywords: `Arguments(x, mask=mask)` calls `target(x, mask=mask)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+
 @dataclass
 class Outcome:
     arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
     target: Any = None
     result: Any = None
     error: Exception | None = None
@@ -34,6 +42,7 @@ class Outcome:
             ("exception", self.error, eager.error),
             ("result", self.result, eager.result),
             ("arguments", self.arguments, eager.arguments),
+            ("keywords", self.keywords, eager.keywords),
             ("target", self.target, eager.target),
             ("printed text", self.printed, eager.printed),
             ("next random number", self.next_random, eager.next_random),
@@ -44,12 +53,12 @@ class Outcome:
         return "returned" if self.error is None else f"raised {self.error!r}"
 
 
-def observe(function: Callable[..., Any], arguments: tuple[Any, ...], seed: int) -> Outcome:
+def observe(function: Callable[..., Any], given: Arguments, seed: int) -> Outcome:
     """Make one seeded call. A generator that it returns is run, so that its items count."""
-    outcome, printed = Outcome(arguments), io.StringIO()
+    outcome, printed = Outcome(given.args, given.kwargs), io.StringIO()
     with _seeded(seed) as draws, contextlib.redirect_stdout(printed):
         try:
-            outcome.result = function(*arguments)
+            outcome.result = function(*given.args, **given.kwargs)
             if isinstance(outcome.result, GeneratorType):
                 items: list[Any] = []
                 generator, outcome.result = outcome.result, {"yields": items}

@@ -10,6 +10,8 @@ eager. They differ in what else they assert:
 
 `inputs` defaults to `vectors()`. `traces` bounds the number of traced segments. `restarts`
 allows a graph to raise, after which eager code gives the result and so hides what was wrong.
+
+To save time, the programs stop short of the final tier, unless SOT_TIERING=0 is set.
 """
 
 import functools
@@ -18,6 +20,8 @@ import torch
 
 import sot
 from dy2st.testing import Dy2StTestBase, ToStaticMode, assert_same_as_eager, test_sot_only
+
+IS_QUICK = sot.flags.SOT_TIERING.get()
 
 
 def vectors(count=3, size=4):
@@ -56,7 +60,10 @@ def explain(stats):
 def run(program, inputs=None, *, traces=None, raises=(), restarts=False, **options):
     __tracebackhide__ = True
     inputs = vectors() if inputs is None else inputs
-    stats = assert_same_as_eager(program, inputs, raises=raises, **options)
+    with sot.tiering_guard(IS_QUICK):
+        stats = assert_same_as_eager(
+            program, inputs, raises=raises, final_tier=not IS_QUICK, **options
+        )
     assert traces is None or stats.translations <= traces, (
         f"{stats.translations} traces\n{explain(stats)}"
     )

@@ -134,7 +134,7 @@ class TestDisagreement(Dy2StTestBase):
     def test_no_hit(self):
         self.assert_same_as_eager(torch.sin, INPUTS)
         with pytest.raises(AssertionError, match="no compiled code ran"):
-            self.assert_same_as_eager(lambda x: x + 1, inputs=INPUTS[:1])
+            self.assert_same_as_eager(lambda x: x + 1, inputs=INPUTS[:1], final_tier=False)
 
 
 def caused_by(cause):

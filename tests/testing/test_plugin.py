@@ -191,6 +191,11 @@ def test_summary_under_xdist(run):
     assert table(run(OUTCOMES, "-p", "xdist.plugin", "-n", "1")) == TABLE
 
 
+def test_the_plugin_keeps_to_what_old_releases_of_pytest_have():
+    source = "".join(path.read_text() for path in ROOT.glob("dy2st_pytest/*.py"))
+    assert not re.findall(r"\bwrapper=|StashKey|\.stash\b", source)
+
+
 def test_other_projects_are_left_alone(pytester):
     pytester.makepyfile("""
 import sys
