@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import itertools
-import os
 import random
 import types
 
 import pytest
 import torch
+from fuzzing import seeds
 
 import sot
 from dy2st import WholeGraphError, to_static
@@ -16,8 +16,7 @@ from dy2st.ast_mode.convert import convert
 
 from .random_programs import random_function
 
-PROGRAMS = int(os.environ.get("AST_PROGRAMS", "0"))
-"""How many random programs to try, for a longer search."""
+SEEDS = seeds("AST_PROGRAMS", 12)
 counter = 0
 
 
@@ -39,22 +38,21 @@ def outcome(function, *args):
 
 
 def test_random_programs_on_plain_values():
-    for seed in range(PROGRAMS or 50):
+    for seed in seeds("AST_PROGRAMS", 50):
         function, text = random_function(seed, with_exceptions=True)
         twin = converted(function)
         for args in itertools.product((0, 3, 5), (1, 2, 6), (0, 4), (1, 2)):
             assert outcome(twin, *args) == outcome(function, *args), text
 
 
+@sot.tiering_guard(False)
+@sot.min_graph_size_guard(0)
 def test_random_programs_on_tensors():
     """Every test now depends on tensor values, and one graph must serve them all."""
-    for seed in range(PROGRAMS or 12):
+    for seed in SEEDS:
         function, text = random_function(seed, with_exceptions=False)
         sot.OpcodeExecutorCache().clear()
-        wrapped, numbers = (
-            to_static(function, full_graph=True, backend="eager"),
-            random.Random(seed),
-        )
+        wrapped, numbers = to_static(function, full_graph=True), random.Random(seed)
         for _ in range(8):
             args = [*(torch.tensor(numbers.randrange(7)) for _ in "abc"), 2]
             assert outcome(wrapped, *args) == outcome(function, *args), text
@@ -62,20 +60,22 @@ def test_random_programs_on_tensors():
         assert sot.stats().hits >= 6, text
 
 
+@sot.tiering_guard(False)
+@sot.min_graph_size_guard(0)
 def test_random_programs_that_raise_on_tensors():
     """Handling an exception that depends on a tensor is refused, but is never answered wrongly."""
     hits = 0
-    for seed in range(PROGRAMS or 12):
+    for seed in SEEDS:
         function, text = random_function(seed, with_exceptions=True)
         sot.OpcodeExecutorCache().clear()
-        wrapped = to_static(function, full_graph=True, backend="eager")
+        wrapped = to_static(function, full_graph=True)
         numbers = random.Random(seed)
         with contextlib.suppress(WholeGraphError):
             for _ in range(8):
                 args = [*(torch.tensor(numbers.randrange(7)) for _ in "abc"), 2]
                 assert outcome(wrapped, *args) == outcome(function, *args), text
         hits += sot.stats().hits
-    assert hits >= 3 * (PROGRAMS or 12)
+    assert hits >= 3 * len(SEEDS)
 
 
 def test_each_operand_is_evaluated_and_tested_once():

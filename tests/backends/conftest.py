@@ -17,8 +17,15 @@ def blank_counters():
 
 @pytest.fixture(autouse=True)
 def no_fusion():
-    """These tests compare bit for bit. Fused loops, which round differently, have their own."""
+    """These tests compare bit for bit, unless they ask for `fused`."""
     with flags.fusion_guard(False):
+        yield
+
+
+@pytest.fixture
+def fused(no_fusion, runtime):
+    """The final tier, whose loops round differently."""
+    with flags.fusion_guard(True), flags.tiering_guard(False):
         yield
 
 
@@ -55,13 +62,15 @@ def double(monkeypatch):
     return device
 
 
-@pytest.fixture(params=["native", "python", "double", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["native", "fused", "python", "double", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def rig(request):
     """Each way to replay: a forced backend, and a maker of random tensors on its device."""
     name = request.param
     device = "cuda" if name == "cuda" else "cpu"
-    if name in ("native", "python"):
-        request.getfixturevalue("runtime" if name == "native" else "no_runtime")
+    if fixture := {"native": "runtime", "fused": "fused", "python": "no_runtime"}.get(name):
+        request.getfixturevalue(fixture)
         backend = backends.resolve("hostgraph")
     elif name == "double":
         backend = request.getfixturevalue("double").backend
@@ -71,5 +80,6 @@ def rig(request):
     return SimpleNamespace(
         backend=backend,
         device=device,
+        waits=name != "fused",  # whether a graph's later keys wait for their second call
         randn=lambda *size: torch.randn(size, device=device),
     )

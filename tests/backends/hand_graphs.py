@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from sot import report
+from sot import flags, report
 from sot.ir.plan import leaves
 from sot.report import Place
 
@@ -77,13 +77,17 @@ def _observed(value):
 
 
 def assert_identical(got, want):
+    """Bit for bit, or within rounding where fusion is on."""
     assert [type(v) for v in tree_leaves(got)] == [type(v) for v in tree_leaves(want)]
     assert _observed(got) == _observed(want)
     for mine, theirs in zip(leaves(got), leaves(want), strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert mine is theirs or mine == theirs or isinstance(theirs, torch.Generator)
         elif not theirs.is_meta:
-            assert ((mine == theirs) | (mine.isnan() & theirs.isnan())).all(), (mine, theirs)
+            same = (mine == theirs) | (mine.isnan() & theirs.isnan())
+            if flags.SOT_FUSION.get() and theirs.is_floating_point() and not same.all():
+                same |= (mine - theirs).abs() <= 1e-5 * theirs.nan_to_num(0, 0, 0).abs().max()
+            assert same.all(), (mine, theirs)
 
 
 def compare(backend, function, make_inputs, calls=5):

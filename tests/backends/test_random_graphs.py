@@ -1,13 +1,13 @@
 """Seeded random graphs of views, writes and numbers, called on inputs that alias in many ways."""
 
-import os
 import random
 
 import pytest
 import torch
+from fuzzing import seeds
 from hand_graphs import call, compare
 
-PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 40))
+SEEDS = seeds("REPLAY_FUZZ_PROGRAMS", 40)
 
 # Each step takes two 4 x 4 tensors, an int and a float, and gives a 4 x 4 tensor.
 STEPS = [
@@ -31,7 +31,7 @@ STEPS = [
     lambda a, b, n, f: torch.zeros_like(a).copy_(b),
     lambda a, b, n, f: torch.rand_like(a),
     lambda a, b, n, f: a + b[b > 0].sum(),
-    lambda a, b, n, f: a * b.sum().item(),
+    lambda a, b, n, f: a * b.abs().sum().item(),
     lambda a, b, n, f: a.mul_(0.5),
     lambda a, b, n, f: a.add_(b.clone()),
     lambda a, b, n, f: a.clamp_(max=f),
@@ -54,7 +54,7 @@ def program(seed):
 @pytest.mark.parametrize("first", [0, 1])
 def test_random_graphs(rig, first):
     weight, replays = rig.randn(4, 4), 0
-    for seed in range(first, PROGRAMS, 2):
+    for seed in SEEDS[first::2]:
 
         def inputs(turn, seed=seed):
             x, y = rig.randn(12, 4)[turn % 3 :], rig.randn(4, 4)
@@ -67,4 +67,4 @@ def test_random_graphs(rig, first):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert replays > PROGRAMS // 2
+    assert replays > len(SEEDS) // 2

@@ -98,7 +98,7 @@ def test_each_input_layout_has_its_own_replay(rig):
     def inputs(turn):
         return layouts[turn % 4](rig.randn(8, 8)), weight
 
-    assert compare(rig.backend, layer, inputs, calls=12) == 5
+    assert compare(rig.backend, layer, inputs, calls=12) == (5 if rig.waits else 8)
 
 
 def test_writes_reach_the_caller(rig):
@@ -204,7 +204,9 @@ def test_an_int_that_is_a_size_joins_the_key(rig):
     def head(x, n):
         return x[:n] * n + call(torch.full, (n,), n, device=rig.device)
 
-    assert compare(rig.backend, head, lambda turn: (rig.randn(8), 2 + turn % 2), calls=10) == 6
+    assert compare(rig.backend, head, lambda turn: (rig.randn(8), 2 + turn % 2), calls=10) == (
+        6 if rig.waits else 7
+    )
 
 
 def test_checks_fail_as_in_eager(rig):
@@ -227,7 +229,7 @@ def test_modes_may_alternate(rig):
     for mode in [torch.inference_mode, torch.no_grad, torch.enable_grad] * 4:
         with mode():
             assert_identical(run(x, weight), graph(x, weight))
-    assert replays() == 7
+    assert replays() == (7 if rig.waits else 9)
     run(x, weight)[0].sum().backward()
     assert weight.grad is not None
 
@@ -240,7 +242,7 @@ def test_autocast_with_its_weight_cache_filled(rig):
             want = graph(x, weight.mul_(2))
             assert_identical(run(x, weight), want)
             assert torch.is_autocast_cache_enabled()
-    assert replays() == 4
+    assert replays() == (4 if rig.waits else 6)
 
 
 def test_mode_switches_take_effect_even_when_unbalanced(rig):
@@ -256,7 +258,7 @@ def test_mode_switches_take_effect_even_when_unbalanced(rig):
             tracked, untracked = run(x, weight)
             assert not torch.is_grad_enabled()
         assert tracked.requires_grad and not untracked.requires_grad
-        assert torch.equal(untracked, layer(x @ weight, weight))
+        assert_identical(untracked, layer(x @ weight, weight).detach())
     assert replays() == 2
 
 

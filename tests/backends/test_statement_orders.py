@@ -1,18 +1,18 @@
 """Tensor programs through `to_static`, on inputs whose aliases and sizes change between calls."""
 
 import contextlib
-import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fuzzing import seeds
 
 import sot
 from dy2st import to_static
 from sot.ir.modes import ambient
 
-PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 30))
+SEEDS = seeds("REPLAY_FUZZ_PROGRAMS", 30)
 TABLE = torch.arange(3.0)
 STATEMENTS = """\
 x = a
@@ -74,6 +74,21 @@ def every_graph(runtime):
         yield
 
 
+class Elements:
+    """Equal bit for bit, or within rounding where fusion is on."""
+
+    def __init__(self, tensor):
+        self.values = tensor.flatten().tolist()
+
+    def __repr__(self):
+        return repr(self.values)
+
+    def __eq__(self, other):
+        if sot.flags.SOT_FUSION.get():
+            return self.values == pytest.approx(other.values, rel=1e-5, abs=1e-5, nan_ok=True)
+        return repr(self) == repr(other)
+
+
 def described(value, names):
     """Values, layouts and flags, with a number for each tensor and each storage."""
     if isinstance(value, list | tuple):
@@ -82,7 +97,7 @@ def described(value, names):
         return value
     aliases = [names.setdefault(key, len(names)) for key in (id(value), value.untyped_storage())]
     layout = value.shape, value.stride(), value.storage_offset(), value.dtype
-    return repr(value.tolist()), layout, aliases, value.requires_grad, value.is_inference()
+    return Elements(value), layout, aliases, value.requires_grad, value.is_inference()
 
 
 def observe(lines, wrap, seed):
@@ -104,15 +119,17 @@ def observe(lines, wrap, seed):
     return seen
 
 
-def test_random_programs():
+@pytest.mark.parametrize("tier", ["runtime", "fused"])
+def test_random_programs(request, tier):
+    request.getfixturevalue(tier)
     replays = 0
-    for seed in range(PROGRAMS):
+    for seed in SEEDS:
         sot.OpcodeExecutorCache().clear()
         lines = random.Random(seed).choices(STATEMENTS, k=6)
         got = observe(lines, to_static(backend="hostgraph"), seed)
         assert got == observe(lines, lambda program: program, seed), (seed, lines)
         replays += sot.stats().replays
-    assert replays > 5 * PROGRAMS
+    assert replays > 5 * len(SEEDS)
 
 
 @pytest.mark.parametrize("block", [torch.no_grad, lambda: torch.autocast("cpu")])

@@ -4,15 +4,15 @@ They use small whole numbers, for which every order of summing is exact, so resu
 `FUSION_FUZZ_PROGRAMS=2000` makes the search longer.
 """
 
-import os
 import random
 from functools import cache
 
 import pytest
 import torch
 from fused import Fused
+from fuzzing import seeds
 
-PROGRAMS = int(os.environ.get("FUSION_FUZZ_PROGRAMS", 30))
+SEEDS = seeds("FUSION_FUZZ_PROGRAMS", 30)
 DTYPES = [torch.float32] * 4 + [torch.float64, torch.int64, torch.int32, torch.bool]
 SHAPES = [(4, 6), (6, 6), (2, 3, 4), (2, 1, 18), (37,), (3, 3, 3)]
 
@@ -91,15 +91,16 @@ def program(seed):
 
 @cache
 def programs():
-    return [program(seed) for seed in range(PROGRAMS)]
+    return {seed: program(seed) for seed in SEEDS}
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program(seed):
     programs()[seed].check(zeros=False, rtol=0, atol=0)
 
 
 def test_most_kernels_of_the_programs_are_fused():
-    recorded = sum(len(case.plan.kernels) for case in programs())
-    assert sum(len(case.kernels) for case in programs()) < recorded / 5
-    assert sum(len(case.work) for case in programs()) < recorded * 0.7
+    cases = programs().values()
+    recorded = sum(len(case.plan.kernels) for case in cases)
+    assert sum(len(case.kernels) for case in cases) < recorded / 5
+    assert sum(len(case.work) for case in cases) < recorded * 0.7

@@ -5,18 +5,18 @@
 
 import contextlib
 import io
-import os
 import warnings
 
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from fuzzing import seeds
+from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from programs import CALLS, PRELUDE, programs
 
 import dy2st
 import sot
 
-IS_LONG = "FUZZ_EXAMPLES" in os.environ
+SEEDS = seeds("FUZZ_EXAMPLES", 60)
 
 
 def snapshot(value, seen):
@@ -77,14 +77,14 @@ def observe(code, calls, wrap):
     return seen_so_far
 
 
+@seed(SEEDS.start)
 @settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)),
-    derandomize=not IS_LONG,
+    max_examples=len(SEEDS),
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(programs(), CALLS, st.sampled_from(["eager", "eager", "hostgraph"]), st.integers(0, 5))
+@given(programs(), CALLS, st.sampled_from(["eager", "auto", "auto"]), st.integers(0, 5))
 def test_a_random_program_is_the_same_as_eager(source, calls, backend, luck):
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -96,7 +96,7 @@ def test_a_random_program_is_the_same_as_eager(source, calls, backend, luck):
     sot.OpcodeExecutorCache().clear()
     # A tiny cache makes frames fall back at arbitrary points.
     with sot.min_graph_size_guard(0), sot.cache_size_guard(32 if luck else 1):
-        with sot.strict_mode_guard(False):
+        with sot.strict_mode_guard(False), sot.tiering_guard(False):
             found = observe(code, calls, lambda f: dy2st.to_static(f, backend=backend))
     for position, (one, other) in enumerate(zip(found, expected, strict=True)):
         assert one == other, f"call {position} differs in\n{source}"

@@ -25,8 +25,20 @@ def every_graph_unfused(monkeypatch):
 
 
 @pytest.fixture
-def host():
+def exact():
     return SimpleNamespace(backend="hostgraph", device="cpu")
+
+
+@pytest.fixture
+def fused(exact):
+    """The final tier, whose loops round differently."""
+    with flags.fusion_guard(True), flags.tiering_guard(False):
+        yield exact
+
+
+@pytest.fixture(params=["exact", "fused"])
+def host(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -44,6 +56,6 @@ def cuda(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["host", "double", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["exact", "fused", "double", pytest.param("cuda", marks=pytest.mark.gpu)])
 def rig(request):
     return request.getfixturevalue(request.param)

@@ -1,16 +1,16 @@
 """Random differentiable programs, with views and writes, under random uses of their outputs."""
 
-import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from fuzzing import seeds
 from hand_graphs import call, graph_of
 
 from sot import backends, private_torch, report
 
-PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 25))
+SEEDS = seeds("REPLAY_FUZZ_PROGRAMS", 25)
 CALLS = 7
 FREED = "freed"
 """Eager also raises this for nodes that saved no tensor, and a replay does not."""
@@ -125,9 +125,10 @@ def assert_same(got, want):
         assert got == want
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_random_program(request, seed):
-    rig = request.getfixturevalue("double" if seed % 3 == 0 else "host")
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_random_program(request, seed, is_fused):
+    rig = request.getfixturevalue("fused" if is_fused else "exact" if seed % 3 else "double")
     graph = graph_of(lambda x, y, w: program(seed, x, y, w))
     run = backends.resolve(rig.backend)(graph, [])
     assert_same(observe(run, seed, rig.device), observe(graph.forward, seed, rig.device))

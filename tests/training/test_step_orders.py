@@ -1,19 +1,19 @@
 """The statements of a training step in any order, on weights that have several names."""
 
 import copy
-import os
 import random
 from functools import partial
 
 import pytest
 import torch
+from fuzzing import seeds
 from torch import nn, optim
 from training_scenarios import batch, check, grads, mlp, outcome, scenario
 
 import sot
 from dy2st import to_static
 
-PROGRAMS = int(os.environ.get("REPLAY_FUZZ_PROGRAMS", 20))
+SEEDS = seeds("REPLAY_FUZZ_PROGRAMS", 20)
 STATEMENTS = """\
 loss = m(x).square().mean()
 loss = loss + m[0](x).tanh().mean()
@@ -140,8 +140,8 @@ def assert_agrees(lines, seed):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_a_random_step(seed):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_step(fused, seed):
     assert_agrees(random.Random(seed).choices(STATEMENTS, k=7), seed)
 
 

@@ -155,7 +155,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("driver", ["host", "double"])
+@pytest.mark.parametrize("driver", ["exact", "fused", "double"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_schedule_needs_no_new_capture(request, driver, name, hot_steps):
     load = partial(whole_step, OPTIMIZERS[name], clips=True)

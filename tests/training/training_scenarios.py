@@ -40,7 +40,8 @@ def check(program, rig):
     want = observe(lambda target: target)
     sot.OpcodeExecutorCache().clear()
     got = observe(partial(to_static, backend=rig.backend))
-    _assert_same(got, want, {"rtol": 0, "atol": 0} if program.exact else {})
+    is_exact = program.exact and not sot.flags.SOT_FUSION.get()
+    _assert_same(got, want, {"rtol": 0, "atol": 0} if is_exact else {})
     stats = sot.stats()
     detours = [r for r in stats.records if r.kind == "refusal" or r.code == "restart"]
     assert all(record.code in program.codes for record in detours), detours
@@ -386,7 +387,7 @@ def modes_switch_inside(wrap):
 @scenario()
 def changing_factors(wrap):
     run, x = wrap(lambda x, f, n: f * ((x.sin() + f).exp() / f).cos().sum() / n), leaf()
-    losses = [run(x, turn + 0.3, turn + 3) for turn in range(TURNS + 4)]
+    losses = [run(x, turn / 5 + 0.3, turn + 3) for turn in range(TURNS + 4)]
     return losses, [grad(loss, x) for loss in losses]
 
 
