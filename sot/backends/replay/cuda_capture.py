@@ -6,7 +6,6 @@ captures only in a process that has no other thread.
 
 import _thread
 import gc
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -43,8 +42,8 @@ def _is_alone() -> bool:
 
 def _runtime_for(plan: Plan) -> ModuleType | None:
     """A kernel that is written in Python would let other threads run."""
-    runtime, has_gil = native.runtime(), getattr(sys, "_is_gil_enabled", lambda: True)()
-    if runtime is None or not has_gil or any(k.op.namespace != "aten" for k in plan.kernels):
+    runtime = native.runtime()
+    if runtime is None or any(k.op.namespace != "aten" for k in plan.kernels):
         return None
     return runtime if _finds_torchs_graphs(runtime) else None
 
