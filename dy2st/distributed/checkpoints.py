@@ -1,16 +1,14 @@
 """Saving and loading through `torch.distributed.checkpoint`, so that a crash loses nothing.
 
-A directory holds numbered checkpoints. torch writes a checkpoint's `.metadata` once every rank has
-finished, and only then are the older ones removed.
+The tensors are in torch's format. Each rank's `extra` and its `Notes` are in a zip file.
 """
 
 import json
 import os
-import re
-import shutil
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,109 +16,154 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from dy2st.distributed.state import listed
+from dy2st.distributed import data, folders
+from dy2st.distributed.optimizers import Notes
+from dy2st.distributed.state import State, listed
+from sot.private_torch import checkpoint
+from sot.writing import replacing
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-
-_NUMBERED = re.compile(r"checkpoint-(\d+)")
-_MARKER, _EXTRA = ".metadata", "extra.json"
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written, is unfinished or damaged, or does not fit the model."""
 
 
-def save(state: dict[str, Any], directory: Location, extra: Mapping[str, Any] | None) -> Path:
-    root = Path(directory)
+def save(state: State, directory: Location, extra: Mapping[str, Any] | None) -> Path:
+    root, tensors, problem = Path(directory).expanduser(), state.tensors("all"), None
     try:
-        text = json.dumps(dict(extra or {}))
+        packed = data.dumps(dict(extra)) if extra else b""
     except (TypeError, ValueError) as error:
-        raise TypeError(f"extra must be a mapping that JSON can hold: {error}") from None
+        packed, problem = b"", f"extra must be a mapping of tensors and JSON-like data: {error}."
+    problems, extras, notes = zip(
+        *_gathered((problem, packed, data.dumps(vars(state.notes(tensors))))), strict=True
+    )
+    if problem := next(filter(None, problems), None):
+        raise TypeError(problem)
+    members = {f"extra-{rank}.pt": each for rank, each in enumerate(extras) if each}
+    members |= {f"notes-{at}.pt": each for at, each in enumerate(dict.fromkeys(notes))}
 
-    def begin() -> Path:
-        folder = root / f"checkpoint-{max(_numbered(root), default=0) + 1}"
-        folder.mkdir(parents=True)
-        with open(folder / _EXTRA, "w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        return folder
+    def write_notes() -> None:
+        with replacing(folder / folders.NOTES) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+            archive.writestr("ranks", str(len(extras)))
 
-    def prune() -> None:
-        for older in _numbered(root).values():
-            if older != folder:
-                (older / _MARKER).unlink(missing_ok=True)
-                shutil.rmtree(older)
-
-    folder = _on_first_rank(begin, f"Cannot save to {root}")
-    with _reporting(f"Cannot save to {folder}"):
-        dcp.save(state, checkpoint_id=folder)
-    _on_first_rank(prune, f"{folder} is saved, but an older checkpoint cannot be removed")
+    folder = _on_first_rank(lambda: folders.begin(root), f"Cannot save to {root}")
+    try:
+        _on_first_rank(write_notes, f"Cannot save to {folder}")
+        with _reporting(f"Cannot save to {folder}"):
+            checkpoint.write(tensors, folder)
+    except CheckpointError as error:
+        # After another kind of error, such as a lost rank, some may still be writing.
+        if _rank() == 0 and isinstance(error.__cause__, dcp.CheckpointException | None):
+            with suppress(OSError):
+                folders.remove(folder)
+        raise
+    _on_first_rank(lambda: folders.finish(folder), f"{folder} is saved, but older ones remain")
     return folder
 
 
-def load(like: dict[str, Any], directory: Location) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return new tensors that are placed as those of `like`, and what was saved beside them."""
-
-    def find() -> tuple[Path, dict[str, Any]]:
-        folder = _newest(Path(directory))
-        has_extra = (folder / _EXTRA).exists()
-        return folder, json.loads((folder / _EXTRA).read_text()) if has_extra else {}
-
-    folder, extra = _on_first_rank(find, f"Cannot load from {directory}")
-    with _reporting(f"Cannot load {folder}"):
-        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    # Pipeline stages look for different names, and must all give up together.
-    problems = [_misfit(like, saved)]
-    if dist.is_initialized():
-        ours, problems = problems[0], [None] * dist.get_world_size()
-        dist.all_gather_object(problems, ours)
-    if problem := next(filter(None, problems), None):
-        raise CheckpointError(f"Cannot load {folder}: {problem}.")
-    state = {k: torch.empty_like(v) if isinstance(v, torch.Tensor) else v for k, v in like.items()}
-    with _reporting(f"Cannot load {folder}, which may be damaged"):
-        dcp.load(state, checkpoint_id=folder)
-    return state, extra
-
-
-def _numbered(root: Path) -> dict[int, Path]:
-    matches = [(_NUMBERED.fullmatch(path.name), path) for path in root.glob("checkpoint-*")]
-    return {int(match[1]): path for match, path in matches if match and path.is_dir()}
-
-
-def _newest(root: Path) -> Path:
-    folders = [path for _, path in sorted(_numbered(root).items(), reverse=True)] + [root]
-    if found := next((folder for folder in folders if (folder / _MARKER).is_file()), None):
-        return found
-    if len(folders) > 1 or any(root.glob("*.distcp")) or (root / _EXTRA).exists():
-        raise OSError(f"the checkpoint is unfinished, since its save wrote no {_MARKER}")
-    raise OSError("there is no checkpoint")
+def load(state: State, directory: Location, mode: str, strict: bool) -> dict[str, Any]:
+    """Nothing is written to the state until every rank has read all that it needs."""
+    root, own = Path(directory).expanduser(), state.tensors(mode)
+    folder = _on_first_rank(lambda: folders.newest(root), f"Cannot load from {root}")
+    damaged, failure = f"Cannot load {folder}, which may be damaged", None
+    try:
+        with _reporting(damaged):
+            folders.ensure_whole(folder)
+            entries = checkpoint.read_index(folder).state_dict_metadata
+            saved = {name: _outline(entry) for name, entry in entries.items()}
+            extra, records = _read_notes(folder)
+            notes = state.merged(records)
+    except CheckpointError as error:
+        failure = str(error)
+    _agree(failure)
+    targets = state.fitted(own, mode, saved, notes)
+    whole = {name: notes.values[name] for name in targets if name in notes.values}
+    names = [n for k, v in (targets | whole).items() for n in checkpoint.flat_names(k, v)]
+    values = checkpoint.blank({k: v for k, v in targets.items() if k not in whole})
+    # Pipeline stages take different names, and must all give up together.
+    taken = set().union(*_gathered(names))
+    problem = _misfit(names, targets, saved)
+    if strict and problem is None:
+        problem = _loss([name for name in state.covered(saved, mode) if name not in taken])
+        if mode != "param" and (mixed := state.regrouped(notes)):
+            problem = problem or _loss([f"the settings of {name}" for name in mixed])
+    _agree(problem and f"Cannot load {folder}: {problem}.")
+    with _reporting(damaged):
+        checkpoint.read(values, folder)
+    state.restore(values | whole, targets, mode, notes)
+    return extra
 
 
-def _misfit(like: dict[str, Any], saved: Mapping[str, Any]) -> str | None:
-    tensors = {name: value for name, value in like.items() if isinstance(value, torch.Tensor)}
-    if missing := [name for name in tensors if name not in saved]:
+def _outline(entry: Any) -> torch.Tensor | None:
+    if not isinstance(entry, dcp.TensorStorageMetadata):
+        return None
+    return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+
+
+def _read_notes(folder: Path) -> tuple[dict[str, Any], list[Notes]]:
+    """This rank's `extra`, or the first rank's, and the notes of all ranks."""
+    if not (folder / folders.NOTES).exists():
+        as_json = folder / "extra.json"
+        return json.loads(as_json.read_bytes()) if as_json.exists() else {}, []
+    with zipfile.ZipFile(folder / folders.NOTES) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    rank = _rank() if int(members["ranks"]) == ranks else 0
+    extra = members.get(f"extra-{rank}.pt") or members.get("extra-0.pt")
+    notes = [Notes(**data.loads(v)) for name, v in members.items() if name.startswith("notes")]
+    return data.loads(extra) if extra else {}, notes
+
+
+def _misfit(names: list[str], targets: dict[str, Any], saved: Mapping[str, Any]) -> str | None:
+    if missing := [name for name in names if name not in saved]:
         return f"it has no {listed(missing)}"
-    for name, tensor in tensors.items():
-        if (shape := tuple(getattr(saved[name], "size", [None]))) != tuple(tensor.shape):
-            return f"{name} has shape {shape} there, but {tuple(tensor.shape)} in the model"
+    for name, target in targets.items():
+        shape = getattr(saved.get(name), "shape", [None])
+        if isinstance(target, torch.Tensor) and shape != target.shape:
+            return f"{name} has shape {tuple(shape)} there, but {tuple(target.shape)} in the model"
     return None
+
+
+def _loss(names: list[str]) -> str | None:
+    advice = "Pass strict=False to load the rest"
+    return f"there is no place for {listed(names)}. {advice}" if names else None
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _gathered(value: T) -> list[T]:
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _agree(problem: str | None) -> None:
+    """Raise on every rank if any has a problem."""
+    if problem := next(filter(None, _gathered(problem)), None):
+        raise CheckpointError(problem) from None
 
 
 def _on_first_rank(action: Callable[[], T], context: str) -> T:
     """Give every rank the action's result, or its error."""
-    outcome: list[Any] = [None, None]
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    result: Any = None
+    problem = None
+    if _rank() == 0:
         try:
-            outcome[0] = action()
-        except (OSError, ValueError) as error:
-            outcome[1] = str(error)
-    if dist.is_initialized():
-        dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise CheckpointError(f"{context}: {outcome[1]}.")
-    return outcome[0]
+            result = action()
+        except Exception as error:
+            problem = f"{context}: {error}."
+    result, problem = _gathered((result, problem))[0]
+    if problem is not None:
+        raise CheckpointError(problem) from None
+    return result
 
 
 @contextmanager

@@ -110,13 +110,16 @@ class DistModel:
 
     def save(self, directory: checkpoints.Location, extra: Mapping[str, Any] | None = None) -> Path:
         """Write a checkpoint, which replaces the directory's previous one once it is whole."""
-        return checkpoints.save(self.state_dict(), directory, extra)
+        return checkpoints.save(self._state, directory, extra)
 
-    def load(self, directory: checkpoints.Location, mode: str = "all") -> dict[str, Any]:
-        """Load the newest finished checkpoint, and return the `extra` that it was saved with."""
-        state, extra = checkpoints.load(self.state_dict(mode), directory)
-        self.set_state_dict(state, mode)
-        return extra
+    def load(
+        self, directory: checkpoints.Location, mode: str = "all", *, strict: bool = True
+    ) -> dict[str, Any]:
+        """Load the newest finished checkpoint, and return the `extra` that it was saved with.
+
+        Entries of the mode that no rank has a place for are an error, unless `strict` is false.
+        """
+        return checkpoints.load(self._state, directory, mode, strict)
 
 
 class _Steps:

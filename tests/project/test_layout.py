@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted([*ROOT.glob("sot/**/*.py"), *ROOT.glob("dy2st/**/*.py")])
 
 # A module may import its own layer and those before it.
-COMMON = ["sot.report", "sot.flags", "sot.disk_cache", "sot.private_torch", "sot.ir"]
+COMMON = "sot.report sot.flags sot.writing sot.disk_cache sot.private_torch sot.ir".split()
 TRACER = ["sot.instructions", "sot.trace", "sot.executor", "sot.psdb"]
 LAYERS = [*COMMON, "sot.backends", "sot.distributed", *TRACER, "sot.runtime", "sot.whole", "dy2st"]
 
