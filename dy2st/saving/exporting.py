@@ -8,25 +8,38 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx import GraphModule
 
 from dy2st.ast_mode.convert import convert_for_tracing
 from dy2st.input_spec import InputCheck, InputSpec, Spec
-from dy2st.saving import replaying
-from dy2st.saving.values import SYMBOLIC, Number, Rows, translated_errors, unsaveable
+from dy2st.saving import pinning, ranks, replaying
+from dy2st.saving.values import (
+    ON_SIZES,
+    SYMBOLIC,
+    Number,
+    Rows,
+    as_tensor,
+    on_sizes,
+    translated_errors,
+    unsaveable,
+)
 from sot.ir.plan import leaves, map_leaves
-from sot.private_torch import exporter
+from sot.private_torch import exporter, shares_storage, version
 from sot.trace.codegen import Recording
+from sot.trace.symbols import Constant, Node, symbols_in
 from sot.whole.entry import Variant, WholeEntry, WholeSegment
 from sot.whole.errors import OperatorFailed, WholeGraphError
 
+Sizes = Sequence[Callable[[int], int]]
 # What to try for the free sizes, by dimension. The first with which the target works is taken.
-_SIZES: tuple[Callable[[int], int], ...] = (lambda dim: 3 + 2 * dim, lambda dim: 4, lambda dim: 64)
+_SIZES: Sizes = (lambda dim: 3 + 2 * dim, lambda dim: 4, lambda dim: 64)
 
 
 def export(target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> Any:
@@ -55,8 +68,11 @@ def _export(
     owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
     skeleton = _Skeleton(owner if isinstance(owner, nn.Module) else nn.Module())
     with torch.inference_mode(False), torch.enable_grad():
-        segment, examples = _trace(fixed, flat, skeleton.example_device, branches_on_sizes)
+        trace = partial(_trace, fixed, flat, skeleton.example_device, branches_on_sizes)
+        segment, examples = trace(_SIZES)
         program = _Program(segment, fixed, skeleton, examples)
+        others = _at_small_sizes(trace, fixed, examples, flat)
+        program.indifferent = program.outline.indifferent(others)
         names = [
             s.name if s.name.isidentifier() else f"input_{at}" for at, (s, _) in enumerate(slots)
         ]
@@ -65,10 +81,15 @@ def _export(
             {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(spec.shape) if size is None}
             for spec in flat
         ]
-        with translated_errors():
+        with translated_errors(), exporter.small_sizes():
             arguments, shapes = (tuple(_fill(trees, each)) for each in (examples, free))
             exported = torch.export.export(skeleton, arguments, dynamic_shapes=shapes, strict=False)
-    exporter.spell_out_constants(exported)
+            exporter.spell_out_constants(exported)
+            pinning.pin_dtypes(exported)
+            pinning.pin_strides(exported)
+    for module in exported.graph_module.modules():
+        if isinstance(module, GraphModule):
+            module.recompile()
     exporter.drop_unused_ranges(exported)
     return exported
 
@@ -97,14 +118,14 @@ def _call(target: Callable[..., Any], args: Any, kwargs: Any, *flat: Tensor) -> 
 
 
 def _trace(
-    fixed: Any, flat: list[InputSpec], device: torch.device, branches_on_sizes: bool
+    fixed: Any, flat: list[InputSpec], device: torch.device, branches_on_sizes: bool, sizes: Sizes
 ) -> tuple[WholeSegment, list[Tensor]]:
     free = {
         f"args[{at}]": [dim for dim, size in enumerate(spec.shape) if size is None]
         for at, spec in enumerate(flat)
     }
     entry, problem = WholeEntry(convert_for_tracing, "eager", free), ""
-    for size_of in _SIZES:
+    for size_of in sizes:
         shapes = [[size_of(dim) if n is None else n for dim, n in enumerate(s.shape)] for s in flat]
         pairs = zip(shapes, flat, strict=True)
         examples = [torch.zeros(shape, dtype=spec.dtype, device=device) for shape, spec in pairs]
@@ -121,6 +142,22 @@ def _trace(
     raise ValueError(f"On tensors that fit input_spec, the target fails with {problem}")
 
 
+def _at_small_sizes(
+    trace: Callable[[Sizes], Any], fixed: Any, examples: list[Tensor], flat: list[InputSpec]
+) -> Iterator[ranks.Outline]:
+    """The traces in which the free sizes of one dimension are 1 or 2."""
+    usual = {
+        dim: tensor.shape[dim]
+        for spec, tensor in zip(flat, examples, strict=True)
+        for dim, size in enumerate(spec.shape)
+        if size is None
+    }
+    for dim, size in product(usual, (1, 2)):
+        with contextlib.suppress(ValueError, WholeGraphError):
+            segment, small = trace([(usual | {dim: size}).__getitem__])
+            yield _Program(segment, fixed, _Skeleton(nn.Module()), small).outline
+
+
 class _Program:
     """The segment's own function, without its guards and side effects."""
 
@@ -131,25 +168,35 @@ class _Program:
         graph = copy.copy(recording.graph)
         graph.generators = []
         recording = Recording(recording.arity, [], graph, [], recording.result)
+        self._reasons_on_sizes = _keep_sizes_free(recording)
         self._fixed, self._skeleton = fixed, skeleton
         self._variant = Variant(segment, recording, self._graph)
         # A first run, which stops at the graph, shows which other tensors it reads.
+        first, module = Variant(segment, recording, _stop), None
         try:
-            Variant(segment, recording, _stop).run(_call, *fixed, *examples)
-        except _Inputs as inputs:
-            for value in leaves(inputs.args):
+            first.run(_call, *fixed, *examples)
+        except _Inputs as stop:
+            module, *inputs = stop.args
+            for value in leaves(inputs):
                 if isinstance(value, torch.Generator):
                     raise unsaveable("a torch.Generator") from None
                 if isinstance(value, Tensor) and not any(value is given for given in examples):
                     skeleton.adopt(value)
+            self._reasons_on_sizes |= any(map(_reasons_on_sizes, ranks.all_nodes(module)))
+        self.outline = ranks.Outline.of(first.source.text if first.source else "", module)
+        self.indifferent: set[int] = set()
 
     def __call__(self, *flat: Tensor) -> Any:
+        if self._reasons_on_sizes:  # The exporter simplifies as if every free size were positive.
+            for size in (n for tensor in flat for n in tensor.shape if isinstance(n, SYMBOLIC)):
+                exporter.require(as_tensor(size) > 0, "this model was saved for sizes of 1 or more")
         outcome = self._variant.run(_call, *self._fixed, *flat)
         if type(outcome) is int:
             raise unsaveable("what this function does with a free size")
         return self._plain(outcome[1])
 
     def _graph(self, module: GraphModule, inputs: list[Any]) -> list[Any]:
+        ranks.mark(module, self.indifferent)
         results = replaying.run(module, map_leaves(self._skeleton.stand_in, inputs))
         if any(isinstance(result, Rows) for result in results):
             raise unsaveable("a returned list whose length depends on tensor values")
@@ -168,20 +215,46 @@ class _Program:
         raise unsaveable(f"a returned {type(value).__name__}")
 
 
+def _reasons_on_sizes(node: fx.Node) -> bool:
+    is_measure = ranks.name_of(node) in ("size", "numel", "nelement", "len")
+    return (
+        node.target in (min, max, abs) or is_measure and node.all_input_nodes[0].op != "placeholder"
+    )
+
+
+def _keep_sizes_free(recording: Recording) -> bool:
+    """Outside the graph, a builtin such as `max` would decide by the example. Says if one did."""
+    found = False
+    waiting, seen = list(symbols_in([recording.graph.nodes, recording.result])), set()
+    while waiting:
+        if (symbol := waiting.pop()) in seen:
+            continue
+        seen.add(symbol)
+        waiting += symbols_in([symbol.args, symbol.writes or []])
+        if isinstance(symbol, Node):
+            waiting += symbols_in(symbol.kwargs)
+        elif symbol.form.startswith("{0}(") and isinstance(callee := symbol.args[0], Constant):
+            if any(callee.value is function for function in ON_SIZES):
+                symbol.args = Constant(partial(on_sizes, callee.value)), *symbol.args[1:]
+                found |= callee.value in (min, max, abs)
+    return found
+
+
 class _Inputs(BaseException):
     pass
 
 
 def _stop(module: GraphModule, inputs: list[Any]) -> None:
-    raise _Inputs(*inputs)
+    raise _Inputs(module, *inputs)
 
 
 class _Skeleton(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         places: dict[int, tuple[nn.Module, str]] = {}
-        # Behind a function, the exporter does not take the table for state of the module.
-        self._places = lambda: places
+        originals: dict[int, Tensor] = {}
+        # Behind a function, the exporter does not take a table for state of the module.
+        self._places, self._originals = lambda: places, lambda: originals
         persistent = set(model.state_dict())
         weights = [
             *model.named_parameters(remove_duplicate=False),
@@ -198,10 +271,19 @@ class _Skeleton(nn.Module):
             if parent not in dict(owner.named_children()):
                 owner.add_module(parent, nn.Module())
             owner = owner.get_submodule(parent)
-        if isinstance(tensor, nn.Parameter):
-            owner.register_parameter(name, tensor)
+        stored = tensor
+        if tensor.is_conj() or tensor.is_neg():  # The file has the memory, and not these flags.
+            stored = tensor.detach().resolve_conj().resolve_neg()
+            if isinstance(tensor, nn.Parameter):
+                is_tied = id(tensor) in self._places()
+                stored = (
+                    self.stand_in(tensor) if is_tied else nn.Parameter(stored, tensor.requires_grad)
+                )
+        if isinstance(stored, nn.Parameter):
+            owner.register_parameter(name, stored)
         else:
-            owner.register_buffer(name, tensor.detach(), is_persistent)
+            owner.register_buffer(name, stored.detach(), is_persistent)
+        self._originals()[id(tensor)] = tensor
         self._places().setdefault(id(tensor), (owner, name))
 
     def adopt(self, tensor: Tensor) -> None:
@@ -215,8 +297,17 @@ class _Skeleton(nn.Module):
         return value if place is None else getattr(*place)
 
     def take(self, program: _Program, names: list[str]) -> None:
+        weights = self._originals().values()
+        resolved = [tensor for tensor in weights if tensor.is_conj() or tensor.is_neg()]
+        pairs = [(a, b) for a in resolved for b in weights if a is not b and shares_storage(a, b)]
+        parted = [tensor for pair in pairs for tensor in pair]
+
         def forward(*args: Any) -> Any:
-            return program(*_flatten(args))
+            before = [version(self.stand_in(tensor)) for tensor in parted]
+            result = program(*_flatten(args))
+            if before != [version(self.stand_in(tensor)) for tensor in parted]:
+                raise unsaveable("a write in place to a tensor that has a conjugate view")
+            return result
 
         parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,8 +1,9 @@
 """The two public functions, and the handling of the file itself."""
 
+import io
 import os
-import uuid
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from torch import nn
 from dy2st.input_spec import Spec, checked_specs
 from dy2st.saving.exporting import export
 from dy2st.saving.values import translated_errors
+from dy2st.saving.vetting import code_in
 from dy2st.wrappers import unwrap
+from sot.writing import replacing
 
 
 def save(
@@ -28,7 +31,7 @@ def save(
     """
     if isinstance(target, type) or not callable(target):
         raise TypeError(f"save() takes a module, a method or a function, not {target!r}.")
-    destination = Path(os.path.realpath(path))
+    destination = Path(os.path.realpath(Path(path).expanduser()))
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
     if destination.is_dir():
@@ -38,32 +41,32 @@ def save(
     if specs is None:
         raise TypeError("save() needs an input_spec, since the target was not wrapped with one.")
     program = export(target if isinstance(target, nn.Module) else function, function, specs)
-    temporary = destination.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            with translated_errors():
-                torch.export.save(program, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if destination.exists():
-            temporary.chmod(destination.stat().st_mode)
-        temporary.replace(destination)
-    finally:
-        temporary.unlink(missing_ok=True)
+    content = io.BytesIO()  # torch's writer ends the process if its file fails.
+    with translated_errors():
+        torch.export.save(program, content)
+    with replacing(destination) as file:
+        file.write(content.getbuffer())
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
-    """Return the module in a `.pt2` file. Like `torch.load`, it is for files that you trust."""
-    with open(os.fspath(path), "rb") as file:
+    """Return the module in a `.pt2` file. A file that holds more than data is refused."""
+    with Path(path).expanduser().open("rb") as file:
         _ensure_whole(file, path)
-        file.seek(0)
         try:
-            return torch.export.load(file).module()
+            with zipfile.ZipFile(file) as archive:
+                code = code_in(archive)
+            if code is None:
+                file.seek(0)
+                return torch.export.load(file).module()
         except Exception as error:
             raise ValueError(
                 f"torch {torch.__version__} cannot read the program in {path}. It may come from "
                 "a newer torch, or use an operator that this process has not registered."
             ) from error
+    raise ValueError(
+        f"{path} holds {code:.200}, so loading it could run code. "
+        "If you trust the file, use torch.export.load."
+    )
 
 
 def _ensure_whole(file: Any, path: object) -> None:
@@ -73,7 +76,7 @@ def _ensure_whole(file: Any, path: object) -> None:
             names, damaged = archive.namelist(), archive.testzip()
             if names and archive.infolist()[0].header_offset:
                 raise EOFError  # What is left ends in an archive that was stored inside this one.
-    except (zipfile.BadZipFile, EOFError):
+    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error):
         problem = "is truncated or damaged" if is_archive else "is not a .pt2 file"
         raise ValueError(f"{path} {problem}.") from None
     if damaged is not None:

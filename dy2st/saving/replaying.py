@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dy2st.saving import values
+from dy2st.saving import ranks, values
 from dy2st.saving.aliases import Aliases, lost_write
 from dy2st.saving.values import Number, Rows, as_tensor, translated_errors, unsaveable
 from sot import private_torch
@@ -83,9 +83,12 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
             return slice(*map(plain, (value.start, value.stop, value.step)))
         return value.tensor.item() if isinstance(value, Number) else value
 
-    return call_node(
-        node, map_leaves(plain, args), {k: map_leaves(plain, v) for k, v in kwargs.items()}
-    )
+    args, kwargs = map_leaves(plain, args), {k: map_leaves(plain, v) for k, v in kwargs.items()}
+    ranks.ensure_kept(node, args, kwargs)
+    with exporter.one_allowed():
+        if target in ("contiguous", Tensor.contiguous):  # The method skips itself for the example.
+            return torch.ops.aten.contiguous(torch.ops.aten.alias(args[0]), **kwargs)
+        return call_node(node, args, kwargs)
 
 
 def _check(value: Any, expected: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sot.private_torch import exporter
 from sot.report import Place
 from sot.whole.errors import Refusal, WholeGraphError
 
@@ -58,7 +59,19 @@ def as_tensor(value: Any, kind: type | None = None) -> Tensor:
     return torch.full((), value, dtype=DTYPES[kind], device="cpu")
 
 
+def _ensure_fits(estimate: Tensor) -> None:
+    message = "OverflowError: a saved int must be finite and fit into 64 bits"
+    exporter.require(estimate.double().abs() < 2.0**63, message)
+
+
+def _integer(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point():
+        _ensure_fits(tensor)
+    return tensor.long()
+
+
 def _number(tensor: Tensor, kind: type | None = None) -> Number:
+    tensor = _integer(tensor.detach()) if kind is int else tensor
     natural = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
     return Number(tensor.detach().reshape(()).to("cpu", DTYPES[kind or natural]))
 
@@ -84,13 +97,14 @@ def _fold(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return fold
 
 
-_ON_SIZES: dict[Any, Callable[..., Any]] = {
+ON_SIZES: dict[Any, Callable[..., Any]] = {
     min: _fold(torch.sym_min),
     max: _fold(torch.sym_max),
+    abs: lambda value: torch.sym_max(value, -value),
     int: torch.sym_int,
     float: torch.sym_float,
 }
-# The exporter takes every free size to be 2 or more, and would decide these tests by that.
+# The exporter would decide these tests by the example, and refuse the sizes that differ.
 _TESTS = {getattr(operator, name) for name in "lt le eq ne gt ge truth not_".split()} | {bool}
 _ON_BOOLS = (operator.and_, operator.or_, operator.xor)
 _ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
@@ -104,18 +118,34 @@ _ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
     },
     abs: torch.abs,
     bool: Tensor.bool,
-    int: Tensor.long,
+    int: _integer,
     float: Tensor.double,
-    round: lambda value: value.double().round().long(),
+    round: lambda value: _integer(value.round() if value.is_floating_point() else value),
     pow: lambda a, b: a**b,
     min: _fold(lambda best, other: torch.where(other < best, other, best)),
     max: _fold(lambda best, other: torch.where(other > best, other, best)),
-    math.floor: lambda value: value.floor().long(),
-    math.ceil: lambda value: value.ceil().long(),
+    math.floor: lambda value: _integer(value.floor()),
+    math.ceil: lambda value: _integer(value.ceil()),
     operator.truediv: lambda a, b: a.double() / b.double(),
     operator.truth: Tensor.bool,
     operator.not_: torch.logical_not,
 }
+
+
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_GROWING = (operator.add, operator.sub, operator.mul, pow)
+_PARTIAL = {
+    pow,
+    *[getattr(math, name) for name in "sqrt exp log log2 log10 log1p sin cos tan".split()],
+}
+
+
+def on_sizes(function: Any, *args: Any) -> Any:
+    """Arithmetic on constants and free sizes, which leaves the sizes free."""
+    if function in (min, max) and len(args) == 1:
+        args = tuple(args[0])
+    is_free = any(isinstance(arg, SYMBOLIC) for arg in args)
+    return (ON_SIZES.get(function, function) if is_free else function)(*args)
 
 
 def calculate(function: Any, args: list[Any]) -> Any:
@@ -124,15 +154,39 @@ def calculate(function: Any, args: list[Any]) -> Any:
         return _fold(lambda a, b: calculate(operator.add, [a, b]))(*args[1:], *args[0])
     if function is operator.is_not:  # Whether a variable is bound. Here every one is.
         return args[0] is not args[1]
+    if function in (operator.eq, operator.ne) and all(isinstance(arg, tuple) for arg in args):
+        same = len(args[0]) == len(args[1])
+        for pair in zip(*args, strict=False):
+            same = calculate(operator.and_, [same, calculate(operator.eq, list(pair))])
+        return same if function is operator.eq else calculate(operator.not_, [same])
     is_free = any(isinstance(arg, SYMBOLIC) for arg in args)
     if not any(isinstance(arg, Number) for arg in args) and not (is_free and function in _TESTS):
-        return (_ON_SIZES.get(function, function) if is_free else function)(*args)
+        return on_sizes(function, *args)
     if function not in _ON_NUMBERS:
         raise TypeError("its operand depends on tensor values")
     tensors = [as_tensor(arg) for arg in args]
     if function not in _ON_BOOLS:
         tensors = [tensor.long() if tensor.dtype is torch.bool else tensor for tensor in tensors]
-    return Number(_ON_NUMBERS[function](*tensors))
+    if function is pow and type(args[1]) is int and args[1] < 0:
+        tensors = [tensor.double() for tensor in tensors]
+    return Number(_checked(function, tensors))
+
+
+def _checked(function: Any, operands: list[Tensor]) -> Tensor:
+    """Raise where Python does, and where its answer is no int64 or float64."""
+    if function in _DIVISIONS:
+        exporter.require(operands[1] != 0, "ZeroDivisionError: division by zero")
+    result = _ON_NUMBERS[function](*operands)
+    if function in _GROWING and not result.is_floating_point():
+        _ensure_fits(function(*[operand.double() for operand in operands]))
+        if function is pow:
+            exporter.require(operands[1] >= 0, "a saved int cannot have a negative power")
+    elif function in _PARTIAL:
+        given = torch.stack([operand.double() for operand in operands])
+        is_fine = torch.where(result.isnan(), given.isnan().any(), ~given.isfinite().all())
+        message = f"ValueError: {function.__name__}() is out of its domain or range"
+        exporter.require(result.isfinite() | is_fine, message)
+    return result
 
 
 @dataclass
@@ -182,9 +236,12 @@ def use_rows(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     rows = args[0].stacked()
     if function is len:
         return Number(as_tensor(rows.shape[0]))
+    count = as_tensor(rows.shape[0])
     if function is operator.getitem:
-        index = as_tensor(args[1]) % as_tensor(rows.shape[0])
-        return rows.index_select(0, index.reshape(1).to(rows.device)).squeeze(0)
+        index = as_tensor(args[1])
+        exporter.require((-count <= index) & (index < count), "IndexError: list index out of range")
+        return rows.index_select(0, (index % count).reshape(1).to(rows.device)).squeeze(0)
+    exporter.require(count > 0, "expected a non-empty list of tensors")
     dim = [*args[1:], *kwargs.values(), 0][0]
     if function is torch.stack:
         return rows.movedim(0, dim).contiguous()

@@ -1,7 +1,9 @@
 """The parts of torch's exporter that have no public name. Their imports are slow, so they wait."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,6 +32,49 @@ def unrecorded() -> Iterator[None]:
     sizes.deferred_runtime_asserts = asserts
 
 
+def small_sizes() -> Any:
+    """A context in which the exporter does not take every free size to be 2 or more."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def one_allowed() -> Iterator[None]:
+    """Around an operator, whose questions whether a size is 1 then do not rule that size out.
+
+    They choose strides or a kernel, and the operator asks again when the program runs. An `if` in
+    the Python of `torch.nn` is not asked again, so its answer stays a condition of the program.
+    """
+    import sympy
+    from torch._guards import detect_fake_mode
+
+    mode: Any = detect_fake_mode()
+    sizes, evaluate = mode.shape_env, mode.shape_env.evaluate_expr
+
+    def evaluate_expr(test: Any, *args: Any, **kwargs: Any) -> Any:
+        sides = [atom.args for atom in test.atoms(sympy.Eq, sympy.Ne)]
+        if any(1 in pair for pair in sides) and not _is_asked_by_nn(sys._getframe()):
+            with sizes.suppress_guards():
+                answer = evaluate(test, *args, **kwargs)
+            if not isinstance(test, sympy.Eq | sympy.Ne) or bool(answer) == (test.func is sympy.Ne):
+                return answer
+        return evaluate(test, *args, **kwargs)
+
+    sizes.evaluate_expr = evaluate_expr
+    try:
+        yield
+    finally:
+        del sizes.evaluate_expr
+
+
+def _is_asked_by_nn(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_name != "__bool__":
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    return caller is not None and caller.f_globals["__name__"].startswith("torch.nn")
+
+
 def drop_unused_ranges(program: Any) -> None:
     """Tracing a body leaves sizes behind that no node has. Loading would warn of each."""
     from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -55,22 +100,45 @@ def spell_out_constants(program: Any) -> None:
                 with body.graph.inserting_before(node):
                     node.replace_all_uses_with(_build(constant, like=next(iter(node.users))))
                 body.graph.erase_node(node)
-        body.recompile()
 
 
 def _build(constant: torch.Tensor, like: Node) -> Node:
     aten, options = torch.ops.aten, {"dtype": constant.dtype, "device": constant.device}
 
-    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
-        node = like.graph.call_function(op, args, kwargs)
-        with like.meta["val"].fake_mode:
-            example = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
-        node.meta = like.meta | {"val": example}
-        return node
+    items = constant.flatten().tolist()
+    parts = [call(like, aten.full.default, [1], item, **options) for item in items]
+    flat = call(like, aten.cat.default, parts or [call(like, aten.zeros.default, [0], **options)])
+    return call(like, aten.view.default, flat, list(constant.shape))
 
-    parts = [call(aten.full.default, [1], item, **options) for item in constant.flatten().tolist()]
-    flat = call(aten.cat.default, parts or [call(aten.zeros.default, [0], **options)])
-    return call(aten.view.default, flat, list(constant.shape))
+
+def call(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add a node to an exported graph, at its insertion point."""
+    from torch._guards import detect_fake_mode
+
+    node = like.graph.call_function(op, args, kwargs)
+    mode: Any = detect_fake_mode([each.meta.get("val") for each in [like, *node.all_input_nodes]])
+    with mode, mode.shape_env.suppress_guards():
+        example = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+    node.meta = {k: v for k, v in like.meta.items() if k != "unbacked_bindings"} | {"val": example}
+    return node
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def may_alias(op: Any) -> bool:
+    return any(result.alias_info is not None for result in op._schema.returns)
+
+
+def written_arguments(node: Node) -> list[Node]:
+    op: Any = node.target
+    given = dict(zip(argument_names(op), node.args, strict=False)) | node.kwargs
+    found: list[Node] = []
+    for argument in op._schema.arguments:
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            map_arg(given.get(argument.name), found.append)
+    return found
 
 
 def require(holds: torch.Tensor, message: str) -> None:
