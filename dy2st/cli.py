@@ -9,12 +9,15 @@ import shlex
 import shutil
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import metadata
 from pathlib import Path
+from typing import TextIO
 
 import torch
 
-from dy2st.reports import page
+from dy2st.reports import outputs, page
 from dy2st.reports.report import gather
 from sot import disk_cache, flags
 
@@ -29,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
     explain.add_argument("--html", metavar="FILE", help="write the report as one page")
     explain.add_argument("script", help="a Python file")
     explain.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
-    explain.set_defaults(run=_explain)
+    explain.set_defaults(run=_explain, owns_process=argv is None)
     env = commands.add_parser("env", help="print versions, devices, compiler, cache and flags")
     env.set_defaults(run=_env)
     cache = commands.add_parser("cache", help="manage the disk cache")
@@ -43,31 +46,53 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    script = Path(arguments.script)
+    script = Path(arguments.script).expanduser()
+    names = {form: getattr(arguments, form) for form in ("json", "html")}
+    # The script may take long, and may change the working folder.
+    paths = {
+        form: Path(name).expanduser().absolute()
+        for form, name in names.items()
+        if name not in (None, "-")
+    }
+    piped = [form for form, name in names.items() if name == "-"]
+    for path in paths.values():
+        outputs.ensure_free(path)
     if not script.is_file():
         raise ValueError(f"there is no script at {script}")
-    # The script may take long, and may change the working folder.
-    outputs = {
-        form: Path(name).absolute()
-        for form in ("json", "html")
-        if (name := getattr(arguments, form)) not in (None, "-")
-    }
-    for path in outputs.values():
-        if not path.parent.is_dir() or path.is_dir() or path.resolve() == script.resolve():
-            raise ValueError(f"cannot write a report to {path}")
+    files = [path.resolve() for path in (script, *paths.values())]
+    if len(piped) > 1 or len(set(files)) < len(files):
+        raise ValueError("the script and each form of the report need a place of their own")
     flags.settings()
-    status = _run_script(script, arguments.args)
-    report = gather()
-    texts = {
-        "json": json.dumps(report.as_dict(), indent=2),
-        "html": page.render(report, script.name),
-    }
-    for form, path in outputs.items():
-        path.write_text(texts[form], encoding="utf-8", errors="backslashreplace")
-    piped = [texts[form] for form in texts if getattr(arguments, form) == "-"]
-    nothing = "The script called nothing that is wrapped by to_static."
-    print(*piped or [str(report) if report.segments or report.findings else nothing], sep="\n")
+    with _reserved_stdout(arguments.owns_process) if piped else nullcontext(sys.stdout) as stdout:
+        status = _run_script(script, arguments.args)
+        report = gather()
+        texts = {
+            "json": json.dumps(report.as_dict(), indent=2),
+            "html": page.render(report, script.name),
+        }
+        nothing = "The script called nothing that is wrapped by to_static."
+        summary = str(report) if report.segments or report.findings else nothing
+        try:
+            for form, path in paths.items():
+                outputs.write(path, texts[form])
+        finally:
+            print(texts[piped[0]] if piped else summary, file=stdout)
     return status
+
+
+@contextmanager
+def _reserved_stdout(owns_process: bool) -> Iterator[TextIO]:
+    """Standard output, for the report alone. What else is printed goes to standard error."""
+    stdout = sys.stdout
+    stdout.flush()
+    if not owns_process:
+        with redirect_stdout(sys.stderr):
+            yield stdout
+        return
+    # This is never undone, since C libraries, children and exit handlers print too, and late.
+    with open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as reserved:
+        os.dup2(2, 1)
+        yield reserved
 
 
 def _run_script(script: Path, args: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -87,7 +88,8 @@ class Run:
         self.accuracy = accuracy.item()
 
 
-def plot(runs: dict[str, Run], path: Path) -> None:
+def plot(runs: dict[str, Run], path: Path) -> Path:
+    """Returns where the picture is. If the name is taken, it gets a number."""
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
@@ -98,13 +100,18 @@ def plot(runs: dict[str, Run], path: Path) -> None:
     by_step.set(xlabel="step", ylabel="loss", yscale="log")
     by_time.set(xlabel="seconds, warm-up included")
     by_step.legend()
+    stem, suffix, numbers = path.stem, path.suffix or ".png", itertools.count(2)
+    path = path.with_suffix(suffix)
+    while path.exists():
+        path = path.with_name(f"{stem}-{next(numbers)}{suffix}")
     figure.savefig(path)
+    return path
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--plot", type=Path, default=Path("losses.png"), help="the file to write")
+    parser.add_argument("--plot", type=Path, default=Path("losses.png"), help="a new file")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -130,8 +137,7 @@ def main() -> int:
     difference, stats = float((eager - ours).abs().max()), sot.stats()
     print(f"The first {len(eager)} losses differ by at most {difference:.1e}.")
     print(f"{stats.translations} traces and {stats.replays} replays in {args.steps} steps.")
-    plot(runs, args.plot)
-    print(f"The curves are in {args.plot}.")
+    print(f"The curves are in {plot(runs, args.plot.expanduser())}.")
     return 0 if difference <= TOLERANCE else 1
 
 

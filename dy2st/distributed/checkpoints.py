@@ -31,24 +31,13 @@ class CheckpointError(RuntimeError):
 
 
 def save(state: State, directory: Location, extra: Mapping[str, Any] | None) -> Path:
-    root, tensors, problem = Path(directory).expanduser(), state.tensors("all"), None
-    try:
-        packed = data.dumps(dict(extra)) if extra else b""
-    except (TypeError, ValueError) as error:
-        packed, problem = b"", f"extra must be a mapping of tensors and JSON-like data: {error}."
-    problems, extras, notes = zip(
-        *_gathered((problem, packed, data.dumps(vars(state.notes(tensors))))), strict=True
-    )
-    if problem := next(filter(None, problems), None):
-        raise TypeError(problem)
-    members = {f"extra-{rank}.pt": each for rank, each in enumerate(extras) if each}
-    members |= {f"notes-{at}.pt": each for at, each in enumerate(dict.fromkeys(notes))}
+    root, tensors = Path(directory).expanduser(), state.tensors("all")
+    members = _packed_notes(state, tensors, extra)
 
     def write_notes() -> None:
         with replacing(folder / folders.NOTES) as file, zipfile.ZipFile(file, "w") as archive:
             for name, content in members.items():
                 archive.writestr(name, content)
-            archive.writestr("ranks", str(len(extras)))
 
     folder = _on_first_rank(lambda: folders.begin(root), f"Cannot save to {root}")
     try:
@@ -98,6 +87,27 @@ def load(state: State, directory: Location, mode: str, strict: bool) -> dict[str
     return extra
 
 
+def _packed_notes(
+    state: State, tensors: dict[str, Any], extra: Mapping[str, Any] | None
+) -> dict[str, bytes]:
+    """The members of the zip file. If one rank cannot give its part, all raise."""
+    packed, noted, problem = b"", b"", None
+    try:
+        packed = data.dumps(dict(extra)) if extra else b""
+    except (TypeError, ValueError) as error:
+        problem = f"extra must be a mapping of tensors and JSON-like data: {error}."
+    _agree(problem, TypeError)
+    try:
+        noted = data.dumps(vars(state.notes(tensors)))
+    except Exception as error:
+        problem = f"Cannot save the optimizer's state: {error}."
+    _agree(problem)
+    extras, notes = zip(*_gathered((packed, noted)), strict=True)
+    members = {f"extra-{rank}.pt": each for rank, each in enumerate(extras) if each}
+    members |= {f"notes-{at}.pt": each for at, each in enumerate(dict.fromkeys(notes))}
+    return members | {"ranks": str(len(extras)).encode()}
+
+
 def _outline(entry: Any) -> torch.Tensor | None:
     if not isinstance(entry, dcp.TensorStorageMetadata):
         return None
@@ -145,10 +155,10 @@ def _gathered(value: T) -> list[T]:
     return values
 
 
-def _agree(problem: str | None) -> None:
+def _agree(problem: str | None, kind: type[Exception] = CheckpointError) -> None:
     """Raise on every rank if any has a problem."""
     if problem := next(filter(None, _gathered(problem)), None):
-        raise CheckpointError(problem) from None
+        raise kind(problem) from None
 
 
 def _on_first_rank(action: Callable[[], T], context: str) -> T:

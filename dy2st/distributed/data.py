@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from sot.private_torch.checkpoint import leaves
 
 # A subclass, such as numpy's float64 or an enum, cannot be read back without its code.
-_AS_BASE = {int: int.__int__, float: float.__float__, str: str.__str__}
+_AS_BASE: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}
 
 
 def dumps(value: Any) -> bytes:
@@ -52,7 +52,7 @@ def _is_basic(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, DTensor):
-        return value.detach().full_tensor()
+        return value.full_tensor().detach()
     if isinstance(value, Mapping):
         items = {_plain(key): _plain(item) for key, item in value.items()}
         if type(value) not in (Counter, OrderedDict):
@@ -64,5 +64,5 @@ def _plain(value: Any) -> Any:
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     for base, convert in _AS_BASE.items():
         if isinstance(value, base) and type(value) is not bool:
-            return convert(value)  # type: ignore[operator]
+            return convert(value)
     return value

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from dy2st.distributed import data
+from sot.private_torch.checkpoint import leaves
 
 Named = dict[str, torch.Tensor]
 
@@ -47,27 +48,37 @@ def family(optimizer: Optimizer) -> str:
 def notes(optimizer: Optimizer, parameters: Named) -> Notes:
     names = {parameter: name for name, parameter in parameters.items()}
     groups = [
-        ([names[p] for p in group["params"]], _without(group, _NOT_RESTORED))
+        (
+            [names[p] for p in group["params"]],
+            data.storable({k: v for k, v in group.items() if k not in _NOT_RESTORED}),
+        )
         for group in optimizer.param_groups
     ]
     return Notes(
         family=family(optimizer),
         groups=groups,
         unstepped=[name for name, p in parameters.items() if not optimizer.state.get(p)],
-        shared=data.storable({k: v for k, v in optimizer.state.items() if k not in names}),
-        added=_without(_own_state_dict(optimizer), {"state", "param_groups"}),
+        shared=data.storable(_shared(optimizer)),
+        added=_added(optimizer),
     )
 
 
-def _without(values: dict[str, Any], keys: Any) -> dict[str, Any]:
-    return data.storable({key: value for key, value in values.items() if key not in keys})
+def _shared(optimizer: Optimizer) -> dict[Any, Any]:
+    return {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
 
 
-def _own_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    # Some wrappers refuse until their state has been gathered, which is their owner's affair.
-    with contextlib.suppress(RuntimeError):
-        return optimizer.state_dict()
-    return {}
+def _added(optimizer: Optimizer) -> dict[str, Any]:
+    given = dict(optimizer.state_dict())
+    given.pop("param_groups", None)
+    if len(given.get("state", ())) <= len(optimizer.state):  # Otherwise it wraps another optimizer.
+        given.pop("state", None)
+    kept = data.storable(given)
+    for key in given.keys() - kept.keys():
+        if any(map(torch.is_tensor, leaves(given[key]))):
+            raise TypeError(
+                f"the optimizer's {key!r} has sharded tensors or objects outside its slots"
+            )
+    return kept
 
 
 def settings(optimizer: Optimizer, parameters: Named, saved: Notes) -> list[dict[str, Any]]:
@@ -86,7 +97,10 @@ def restore(optimizer: Optimizer, parameters: Named, saved: Notes) -> None:
     """All but the slots. It comes before them, since `load_state_dict` would cast them."""
     if saved.added:
         optimizer.load_state_dict(optimizer.state_dict() | saved.added)
-    optimizer.state.update(saved.shared)
+    if saved.family is not None:
+        for key in data.storable(_shared(optimizer)):
+            del optimizer.state[key]
+        optimizer.state.update(saved.shared)
     choices = settings(optimizer, parameters, saved)
     for group, choice in zip(optimizer.param_groups, choices, strict=True):
         if len(choice) == 1:

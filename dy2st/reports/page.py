@@ -12,6 +12,11 @@ _CONTEXT = 3
 """How many lines around each marked one are shown."""
 _COLOURS = 8
 _WIDTH, _HEIGHT, _STEP, _MOST_BOXES = 300, 44, 68, 200
+START = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>dy2st: """
 
 
 def render(report: Report, title: str) -> str:
@@ -28,11 +33,7 @@ def render(report: Report, title: str) -> str:
         "Recorded side effects": _listed([f"<li><code>{escape(e)}</code></li>" for e in effects]),
     }
     body = "".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>dy2st: {escape(title)}</title><style>{style}</style></head>
+    return f"""{START}{escape(title)}</title><style>{style}</style></head>
 <body><h1>{escape(title)}</h1><p id="summary">{escape(report.summary())}</p>{body}</body></html>
 """
 

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import dy2st
 import dy2st.distributed
+from sot.writing import replacing
 
 from .generation import generate
 from .model import Config
@@ -27,12 +28,17 @@ from .text import Corpus, decode, encode
 from .training import PipelineTrainer, Trainer, make_model
 
 _SIZES = ("width", "layers", "heads", "context")
+_RATE = 3e-3
 
 
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def location(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -42,13 +48,15 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True)
     option = (command := commands.add_parser("train")).add_argument
     command.set_defaults(run=train)
-    option("text", type=Path, help="blank lines divide it into documents")
-    option("--checkpoint", type=Path, required=True, help="a directory that every rank can reach")
+    option("text", type=location, help="blank lines divide it into documents")
+    option(
+        "--checkpoint", type=location, required=True, help="a directory that every rank can reach"
+    )
     option("--resume", action="store_true", help="go on from it, with the sizes that it has")
     option("--steps", type=positive, default=300, help="the step to stop at")
     option("--save-every", type=positive, default=100)
     option("--batch", type=positive, default=8, help="rows in a step, over all ranks")
-    option("--rate", type=float, default=3e-3)
+    option("--rate", type=float, help=f"by default {_RATE}, or the checkpoint's")
     for name in _SIZES:
         option(f"--{name}", type=positive, default=getattr(Config, name))
     option("--experts", type=positive, default=0, help="use a mixture of this many experts")
@@ -58,7 +66,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     option = (command := commands.add_parser("generate")).add_argument
     command.set_defaults(run=write)
     option("prompt")
-    option("--checkpoint", type=Path, required=True)
+    option("--checkpoint", type=location, required=True)
     option("--tokens", type=positive, default=200)
     option("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
     option("--seed", type=int, default=0)
@@ -74,9 +82,11 @@ def saved_config(directory: Path) -> Config:
     path = directory / "config.json"
     require(path.is_file(), f"{directory} holds no checkpoint of this example.")
     try:
-        return Config(**json.loads(path.read_text()))
+        values = json.loads(path.read_bytes())
+        require(set(values) == set(asdict(Config())), "it has other entries")
+        return Config(**values)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise ValueError(f"{path} is damaged, or not this example's: {error}.") from None
 
 
 def make_trainer(options: argparse.Namespace, config: Config, device: torch.device):
@@ -87,7 +97,7 @@ def make_trainer(options: argparse.Namespace, config: Config, device: torch.devi
         require(2 <= ranks <= config.layers, "--pipeline needs 2 to --layers ranks, from torchrun.")
         require(options.pipeline >= ranks, "--pipeline needs a microbatch for each rank.")
         require(options.batch % options.pipeline == 0, "--pipeline must divide --batch.")
-        return PipelineTrainer(make_model(config, device), options.rate, options.pipeline)
+        return PipelineTrainer(make_model(config, device), _RATE, options.pipeline)
     for name, count in (
         ("the ranks", ranks),
         ("--heads", config.heads),
@@ -96,7 +106,7 @@ def make_trainer(options: argparse.Namespace, config: Config, device: torch.devi
         require(count % split == 0, f"--model-parallel must divide {name}, here {count}.")
     require(options.batch % (ranks // split) == 0, f"{ranks // split} ranks must divide --batch.")
     mesh = init_device_mesh(device.type, (ranks // split, split)) if ranks > 1 else None
-    return Trainer(make_model(config, device), options.rate, mesh)
+    return Trainer(make_model(config, device), _RATE, mesh)
 
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
@@ -106,14 +116,20 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     else:
         is_taken = any(directory.glob("checkpoint-*/.metadata"))
         require(not is_taken, f"{directory} holds a checkpoint. Add --resume, or name another.")
+        if (directory / "config.json").exists():
+            saved_config(directory)  # Only what an unfinished run has left may be replaced.
         config = Config(**{name: getattr(options, name) for name in (*_SIZES, "experts")})
     corpus = Corpus(options.text, config.context)
     trainer = make_trainer(options, replace(config, recompute=options.recompute), device)
     done = trainer.static.load(directory)["step"] if options.resume else 0
+    if options.rate is not None:
+        require(options.rate >= 0, "--rate must not be negative.")
+        trainer.static.optimizer.param_groups[0]["lr"] = options.rate
     require(done < options.steps, f"The checkpoint is at step {done} already. Raise --steps.")
     if is_first and not options.resume:
         directory.mkdir(parents=True, exist_ok=True)
-        (directory / "config.json").write_text(json.dumps(asdict(config)))
+        with replacing(directory / "config.json") as file:
+            file.write(json.dumps(asdict(config)).encode())
     progress = Progress(options.steps, done, is_first)
     for step in range(done + 1, options.steps + 1):
         loss = trainer.step(*[part.to(device) for part in corpus.batch(step, options.batch)]).item()

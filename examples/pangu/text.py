@@ -23,7 +23,11 @@ def decode(tokens: list[int]) -> str:
 
 class Corpus:
     def __init__(self, path: Path, context: int) -> None:
-        self.tokens, self.context = encode(path.read_bytes()), context
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+        self.tokens, self.context = encode(text.encode()), context
         if len(self.tokens) <= context:
             raise ValueError(
                 f"{path} has {len(self.tokens)} tokens, and needs more than {context}."

@@ -46,7 +46,7 @@ def one_allowed() -> Iterator[None]:
     They choose strides or a kernel, and the operator asks again when the program runs. An `if` in
     the Python of `torch.nn` is not asked again, so its answer stays a condition of the program.
     """
-    import sympy
+    import sympy  # type: ignore[import-untyped]
     from torch._guards import detect_fake_mode
 
     mode: Any = detect_fake_mode()

@@ -1,6 +1,9 @@
 """Writes a graph as a script that needs only torch, with its inputs in a file beside it."""
 
+import hashlib
 import inspect
+import io
+import itertools
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -10,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from sot.ir import checks
+from sot.writing import replacing
 
 _MAIN = """
 
@@ -33,9 +37,28 @@ def write_script(folder: Path, number: int, module: GraphModule, inputs: list[An
     generators = [at for at, value in enumerate(inputs) if isinstance(value, torch.Generator)]
     main = _MAIN.format(generators=generators, grad=torch.is_grad_enabled())
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"graph_{number}.py"
-    path.write_text("\n".join([*lines, code.src.rstrip(), main]), encoding="utf-8")
-    torch.save(list(map(_saved, inputs)), path.with_suffix(".pt"))
+    script, data = "\n".join([*lines, code.src.rstrip(), main]).encode(), io.BytesIO()
+    torch.save(list(map(_saved, inputs)), data)
+    endings = (f"_{again}" if again > 1 else "" for again in itertools.count(1))
+    path = next(filter(_is_free, (folder / f"graph_{number}{ending}.py" for ending in endings)))
+    with replacing(path) as script_file:
+        script_file.write(script + _seal(script, data.getvalue()))
+        script_file.flush()
+        with replacing(path.with_suffix(".pt")) as data_file:
+            data_file.write(data.getvalue())
+
+
+def _seal(script: bytes, data: bytes) -> bytes:
+    """The script's last line, which shows later that nobody has edited it or its inputs."""
+    return f"# sha256 {hashlib.sha256(script + data).hexdigest()}\n".encode()
+
+
+def _is_free(path: Path) -> bool:
+    files = path, path.with_suffix(".pt")
+    if not all(file.is_file() for file in files):
+        return not any(file.exists() or file.is_symlink() for file in files)
+    text, data = (file.read_bytes() for file in files)
+    return text.endswith(_seal(text[: -len(_seal(b"", b""))], data))
 
 
 def _saved(value: Any) -> Any:

@@ -114,6 +114,22 @@ class Delayed(Optimizer):
                 p -= group["lr"] * own.get("late", p.grad) / turn
 
 
+class Wrapping(Optimizer):
+    def __init__(self, parameters, lr):
+        self.inner = Adam(parameters, lr)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure=None):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
 def dampened(parameters, lr):
     return SGD(parameters, lr, momentum=0.9, dampening=0.5)
 
@@ -133,8 +149,14 @@ def test_any_optimizer_resumes(optimizer, saved_at, tmp_path):
     assert torch.equal(random, torch.get_rng_state())
     expected = train(first, 2)
     assert_same(train(second, 2), expected)
-    if optimizer is not Delayed or saved_at:
-        assert_same(train(used, 2), expected)
+    assert_same(train(used, 2), expected)
+
+
+def test_an_optimizer_inside_another_resumes(tmp_path):
+    first, second = make(Wrapping), make(Wrapping)
+    train(first, 2)
+    second.load(first.save(tmp_path))
+    assert_same(train(second, 2), train(first, 2))
 
 
 def test_a_state_from_before_the_first_step_leaves_momentum_unstarted():

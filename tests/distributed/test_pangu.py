@@ -49,6 +49,29 @@ def test_the_start_of_a_document_is_masked(text):
     assert (tokens == END).any() and torch.equal(tokens == END, labels == MASKED)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_text_has_the_same_tokens_however_it_was_saved(text, encoding, end):
+    text.write_text("é\nb\n\nc", encoding, newline=end)
+    assert Corpus(text, 2).tokens.tolist() == [0xC3, 0xA9, 10, ord("b"), END, ord("c")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_named(text, encoding):
+    text.write_text("café au lait", encoding)
+    with pytest.raises(ValueError, match="text is not UTF-8"):
+        Corpus(text, 2)
+
+
+@pytest.mark.parametrize("theirs", ['{"model_type": "gpt2"}', '{"width": 3}', "notes"])
+def test_another_programs_config_stays(text, tmp_path, theirs, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "config.json").write_text(theirs)
+    with pytest.raises(SystemExit, match="not this example's"):
+        main(["train", "~/text", "--checkpoint", "~", *TINY])
+    assert (tmp_path / "config.json").read_text() == theirs
+
+
 def last_loss(output):
     return float(re.search(r"has loss ([\d.]+\d)", output)[1])
 

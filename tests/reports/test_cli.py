@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,51 @@ def test_a_bad_path_is_refused_before_the_script_runs(script, capsys, words):
         main(["explain", *[word.replace("{}", str(script)) for word in words.split()]])
     printed = capsys.readouterr()
     assert "dy2st: error:" in printed.err and not printed.out and script.read_text() == SCRIPT
+
+
+@pytest.mark.parametrize("option", ["--json", "--html"])
+@pytest.mark.parametrize("theirs", [SCRIPT, '{"findings": []}', "<!doctype html>"], ids=len)
+def test_a_users_file_is_not_replaced(script, capsys, option, theirs):
+    (path := script.with_name("theirs")).write_text(theirs)
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", option, str(path), str(script)])
+    assert "is not a report" in capsys.readouterr().err and path.read_text() == theirs
+
+
+def test_the_scripts_own_output_is_not_replaced(script, capsys):
+    path = script.with_name("results.json")
+    script.write_text(f"{SCRIPT}__import__('pathlib').Path({str(path)!r}).write_text('[1]')")
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", "--json", str(path), str(script)])
+    assert path.read_text() == "[1]" and "tensor-branch" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", ["--json", "--html"])
+def test_a_report_is_replaced_unless_the_disk_is_full(script, capsys, monkeypatch, option):
+    monkeypatch.setenv("HOME", str(script.parent))
+    command, path = (
+        ["explain", f"{option}=~/report", f"~/{script.name}"],
+        script.with_name("report"),
+    )
+    assert main(command) == main(command) == 0
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match="2"):
+            main(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"File too large: '{path}'" in capsys.readouterr().err
+    assert path.read_bytes() == old and not list(script.parent.glob("*.tmp"))
+
+
+def test_json_on_standard_output_stands_alone(script):
+    noise = "import atexit, os; atexit.register(print, 'late'); os.system('echo child')"
+    script.write_text(SCRIPT + noise)
+    command = [sys.executable, "-m", "dy2st", "explain", "--json", "-", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert json.loads(done.stdout)["findings"][0]["code"] == "tensor-branch"
+    assert all(word in done.stderr for word in ("__main__", "late", "child"))
 
 
 def page_of(script):

@@ -129,6 +129,23 @@ def test_an_exported_graph_runs_without_dy2st(tmp_path):
     assert done.stdout == "tensor(16.)\n", done.stderr
 
 
+def test_an_export_replaces_only_what_it_wrote_and_nobody_changed(tmp_path):
+    def export():
+        sot.OpcodeExecutorCache().clear()
+        with sot.export_guard(tmp_path):
+            thrice(in_two)
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    (tmp_path / "graph_2.pt").write_text("theirs")
+    names = {"graph_1.py", "graph_1.pt", "graph_2.pt", "graph_2_2.py", "graph_2_2.pt"}
+    assert set(export()) == set(export()) == names
+    script = tmp_path / "graph_1.py"
+    script.write_bytes(edited := b"print(1)\n" + script.read_bytes())
+    found = export()
+    assert found["graph_1.py"] == edited and found["graph_2.pt"] == b"theirs"
+    assert set(found) == names | {"graph_1_2.py", "graph_1_2.pt"}
+
+
 @pytest.mark.parametrize("value", ["x", "3-1", "1,"])
 def test_a_bad_list_of_graphs_is_refused(value):
     with pytest.raises(ValueError, match="SOT_FORCE_FALLBACK_SIR_IDS must be numbers"):

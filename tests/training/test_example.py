@@ -14,5 +14,7 @@ def test_train_seq2seq(tmp_path, monkeypatch):
         pytest.importorskip(name)
     script, picture = Path(__file__).parents[2] / "examples/train_seq2seq.py", tmp_path / "a.png"
     monkeypatch.setattr(sys, "argv", [script.name, "--steps", "6", "--plot", str(picture)])
+    picture.write_text("kept")
     assert runpy.run_path(str(script))["main"]() == 0
-    assert picture.stat().st_size and sot.stats().replays
+    assert picture.read_text() == "kept"
+    assert picture.with_stem("a-2").stat().st_size and sot.stats().replays
