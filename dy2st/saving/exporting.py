@@ -197,7 +197,8 @@ class _Program:
 
     def _graph(self, module: GraphModule, inputs: list[Any]) -> list[Any]:
         ranks.mark(module, self.indifferent)
-        results = replaying.run(module, map_leaves(self._skeleton.stand_in, inputs))
+        with exporter.one_allowed():
+            results = replaying.run(module, map_leaves(self._skeleton.stand_in, inputs))
         if any(isinstance(result, Rows) for result in results):
             raise unsaveable("a returned list whose length depends on tensor values")
         return [value.returned() if isinstance(value, Number) else value for value in results]

@@ -85,10 +85,9 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
     args, kwargs = map_leaves(plain, args), {k: map_leaves(plain, v) for k, v in kwargs.items()}
     ranks.ensure_kept(node, args, kwargs)
-    with exporter.one_allowed():
-        if target in ("contiguous", Tensor.contiguous):  # The method skips itself for the example.
-            return torch.ops.aten.contiguous(torch.ops.aten.alias(args[0]), **kwargs)
-        return call_node(node, args, kwargs)
+    if target in ("contiguous", Tensor.contiguous):  # The method skips itself for the example.
+        return torch.ops.aten.contiguous(torch.ops.aten.alias(args[0]), **kwargs)
+    return call_node(node, args, kwargs)
 
 
 def _check(value: Any, expected: Any) -> None:

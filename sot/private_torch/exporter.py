@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -41,10 +42,10 @@ def small_sizes() -> Any:
 
 @contextlib.contextmanager
 def one_allowed() -> Iterator[None]:
-    """Around an operator, whose questions whether a size is 1 then do not rule that size out.
+    """Inside, an operator's question whether a size is 1 does not rule that size out.
 
-    They choose strides or a kernel, and the operator asks again when the program runs. An `if` in
-    the Python of `torch.nn` is not asked again, so its answer stays a condition of the program.
+    Such a question chooses strides or a kernel, and is asked again when the program runs. An `if`
+    in Python code around the operators is not, so its answer stays a condition of the program.
     """
     import sympy  # type: ignore[import-untyped]
     from torch._guards import detect_fake_mode
@@ -53,8 +54,13 @@ def one_allowed() -> Iterator[None]:
     sizes, evaluate = mode.shape_env, mode.shape_env.evaluate_expr
 
     def evaluate_expr(test: Any, *args: Any, **kwargs: Any) -> Any:
+        # With this frame there would be a cycle, and torch copies a new tensor that is held twice.
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if any(frame.f_code.co_name == "_bound_stride" for frame in stack):  # of cond's results
+            with sizes.suppress_guards():
+                return evaluate(test, *args, **kwargs)
         sides = [atom.args for atom in test.atoms(sympy.Eq, sympy.Ne)]
-        if any(1 in pair for pair in sides) and not _is_asked_by_nn(sys._getframe()):
+        if any(1 in pair for pair in sides) and _is_an_operators(stack):
             with sizes.suppress_guards():
                 answer = evaluate(test, *args, **kwargs)
             if not isinstance(test, sympy.Eq | sympy.Ne) or bool(answer) == (test.func is sympy.Ne):
@@ -68,11 +74,11 @@ def one_allowed() -> Iterator[None]:
         del sizes.evaluate_expr
 
 
-def _is_asked_by_nn(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name != "__bool__":
-        frame = frame.f_back
-    caller = frame and frame.f_back
-    return caller is not None and caller.f_globals["__name__"].startswith("torch.nn")
+def _is_an_operators(stack: list[FrameType]) -> bool:
+    askers = (frame.f_back for frame in stack if frame.f_code.co_name == "__bool__")
+    asker = next(askers, None)
+    home = "torch._C" if asker is None else asker.f_globals.get("__name__", "")
+    return home.startswith("torch.") and not home.startswith("torch.nn")
 
 
 def drop_unused_ranges(program: Any) -> None:

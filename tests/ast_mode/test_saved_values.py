@@ -35,6 +35,8 @@ def averages_in_a_branch(x):
         lambda x: (x[1:] - x[:-1], x[:2], x[2:], x.t().contiguous().view(-1)),
         lambda x: (y := CONV(x.t()[None])) * y.shape[-1],
         lambda x: x[:, :1].squeeze().sigmoid(),
+        lambda x: (x @ x.t()).expand(2, -1, -1) if x.sum() > 0 else x.new_ones(2, len(x), len(x)),
+        lambda x: x * torch.arange(len(x))[:, None],
         lambda x: x + 1 if x.shape == (1, 4) else x - 1,
     ],
 )
