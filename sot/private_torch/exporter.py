@@ -53,6 +53,10 @@ def one_allowed() -> Iterator[None]:
     mode: Any = detect_fake_mode()
     sizes, evaluate = mode.shape_env, mode.shape_env.evaluate_expr
 
+    def is_size_and_one(size: Any, one: Any) -> bool:
+        """A common factor comes from a test of strides, as in `4 * size == 4`."""
+        return bool(one == 1 or size.is_Mul and set(sympy.Mul.make_args(one)) < set(size.args))
+
     def evaluate_expr(test: Any, *args: Any, **kwargs: Any) -> Any:
         # With this frame there would be a cycle, and torch copies a new tensor that is held twice.
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
@@ -60,7 +64,8 @@ def one_allowed() -> Iterator[None]:
             with sizes.suppress_guards():
                 return evaluate(test, *args, **kwargs)
         sides = [atom.args for atom in test.atoms(sympy.Eq, sympy.Ne)]
-        if any(1 in pair for pair in sides) and _is_an_operators(stack):
+        asks_for_one = any(is_size_and_one(a, b) or is_size_and_one(b, a) for a, b in sides)
+        if asks_for_one and _is_an_operators(stack):
             with sizes.suppress_guards():
                 answer = evaluate(test, *args, **kwargs)
             if not isinstance(test, sympy.Eq | sympy.Ne) or bool(answer) == (test.func is sympy.Ne):
