@@ -1,7 +1,10 @@
 """The parts of torch's exporter that have no public name. Their imports are slow, so they wait."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,6 +33,59 @@ def unrecorded() -> Iterator[None]:
     sizes.deferred_runtime_asserts = asserts
 
 
+def small_sizes() -> Any:
+    """A context in which the exporter does not take every free size to be 2 or more."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def one_allowed() -> Iterator[None]:
+    """Inside, an operator's question whether a size is 1 does not rule that size out.
+
+    Such a question chooses strides or a kernel, and is asked again when the program runs. An `if`
+    in Python code around the operators is not, so its answer stays a condition of the program.
+    """
+    import sympy  # type: ignore[import-untyped]
+    from torch._guards import detect_fake_mode
+
+    mode: Any = detect_fake_mode()
+    sizes, evaluate = mode.shape_env, mode.shape_env.evaluate_expr
+
+    def is_size_and_one(size: Any, one: Any) -> bool:
+        """A common factor comes from a test of strides, as in `4 * size == 4`."""
+        return bool(one == 1 or size.is_Mul and set(sympy.Mul.make_args(one)) < set(size.args))
+
+    def evaluate_expr(test: Any, *args: Any, **kwargs: Any) -> Any:
+        # With this frame there would be a cycle, and torch copies a new tensor that is held twice.
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if any(frame.f_code.co_name == "_bound_stride" for frame in stack):  # of cond's results
+            with sizes.suppress_guards():
+                return evaluate(test, *args, **kwargs)
+        sides = [atom.args for atom in test.atoms(sympy.Eq, sympy.Ne)]
+        asks_for_one = any(is_size_and_one(a, b) or is_size_and_one(b, a) for a, b in sides)
+        if asks_for_one and _is_an_operators(stack):
+            with sizes.suppress_guards():
+                answer = evaluate(test, *args, **kwargs)
+            if not isinstance(test, sympy.Eq | sympy.Ne) or bool(answer) == (test.func is sympy.Ne):
+                return answer
+        return evaluate(test, *args, **kwargs)
+
+    sizes.evaluate_expr = evaluate_expr
+    try:
+        yield
+    finally:
+        del sizes.evaluate_expr
+
+
+def _is_an_operators(stack: list[FrameType]) -> bool:
+    askers = (frame.f_back for frame in stack if frame.f_code.co_name == "__bool__")
+    asker = next(askers, None)
+    home = "torch._C" if asker is None else asker.f_globals.get("__name__", "")
+    return home.startswith("torch.") and not home.startswith("torch.nn")
+
+
 def drop_unused_ranges(program: Any) -> None:
     """Tracing a body leaves sizes behind that no node has. Loading would warn of each."""
     from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -55,22 +111,45 @@ def spell_out_constants(program: Any) -> None:
                 with body.graph.inserting_before(node):
                     node.replace_all_uses_with(_build(constant, like=next(iter(node.users))))
                 body.graph.erase_node(node)
-        body.recompile()
 
 
 def _build(constant: torch.Tensor, like: Node) -> Node:
     aten, options = torch.ops.aten, {"dtype": constant.dtype, "device": constant.device}
 
-    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
-        node = like.graph.call_function(op, args, kwargs)
-        with like.meta["val"].fake_mode:
-            example = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
-        node.meta = like.meta | {"val": example}
-        return node
+    items = constant.flatten().tolist()
+    parts = [call(like, aten.full.default, [1], item, **options) for item in items]
+    flat = call(like, aten.cat.default, parts or [call(like, aten.zeros.default, [0], **options)])
+    return call(like, aten.view.default, flat, list(constant.shape))
 
-    parts = [call(aten.full.default, [1], item, **options) for item in constant.flatten().tolist()]
-    flat = call(aten.cat.default, parts or [call(aten.zeros.default, [0], **options)])
-    return call(aten.view.default, flat, list(constant.shape))
+
+def call(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add a node to an exported graph, at its insertion point."""
+    from torch._guards import detect_fake_mode
+
+    node = like.graph.call_function(op, args, kwargs)
+    mode: Any = detect_fake_mode([each.meta.get("val") for each in [like, *node.all_input_nodes]])
+    with mode, mode.shape_env.suppress_guards():
+        example = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+    node.meta = {k: v for k, v in like.meta.items() if k != "unbacked_bindings"} | {"val": example}
+    return node
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def may_alias(op: Any) -> bool:
+    return any(result.alias_info is not None for result in op._schema.returns)
+
+
+def written_arguments(node: Node) -> list[Node]:
+    op: Any = node.target
+    given = dict(zip(argument_names(op), node.args, strict=False)) | node.kwargs
+    found: list[Node] = []
+    for argument in op._schema.arguments:
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            map_arg(given.get(argument.name), found.append)
+    return found
 
 
 def require(holds: torch.Tensor, message: str) -> None:
