@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from dy2st.ast_mode.convert import convert, convert_for_tracing
 from sot.backends import Backend
 from sot.ir import control
-from sot.runtime import Entry, cache
+from sot.runtime import Entry
 from sot.runtime.entry import code_and_owner
 from sot.runtime.segment import Segment
 from sot.trace.codegen import describe, generate
@@ -59,7 +59,7 @@ def whole_entry(
 def segments_of(entry: Entry, function: Callable[..., Any]) -> list[Segment]:
     """What is cached for this function and these options, in the order of tracing."""
     wanted = entry._mark, id(code_and_owner(function)[0])
-    roots = [root for key, root in list(cache.roots.items()) if key[1:3] == wanted]  # type: ignore[index]
+    roots = [root for key, root in list(entry._roots.items()) if key[1:3] == wanted]
     points = [point for root in roots for point in (root.start, *root.points.values())]
     return [segment for point in points for segment in reversed(point.segments)]
 

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch import nn
 
+from dy2st import copies
 from dy2st.input_spec import InputCheck, Spec
 from sot.flags import settings
+from sot.private_torch import shares_children
 from sot.runtime import Entry, Traced
 from sot.whole.flag import is_sot_mode, overrides
 
@@ -240,9 +242,23 @@ class StaticForward(StaticFunction):
 
     def _set_target(self, target: Any) -> None:
         self._module, self._earlier = target
+        if self._earlier is None:  # Otherwise eager's copies share a `forward` too.
+            copies.watch(type(self._module), _rebind)
         # Only a plain function is known to bind the way `MethodType` does.
         found = inspect.getattr_static(type(self._module), "forward")
         self._plain: Any = found if type(found) is FunctionType else None
+
+
+def _rebind(twin: Any, original: Any) -> None:
+    """Give a shallow copy of a module that was wrapped in place a `forward` of its own."""
+    forward = getattr(twin, "__dict__", {}).get("forward")
+    # While a deep copy is under way, its `forward` may not have a module yet.
+    module = getattr(forward, "_module", twin) if type(forward) is StaticForward else twin
+    if module is twin or forward._earlier is not None:  # type: ignore[union-attr]
+        return
+    if module is original or original is None and shares_children(module, twin):
+        del vars(twin)["forward"]
+        StaticForward.install(twin, unwrap(forward)[1])
 
 
 class StaticMethod(Traced):

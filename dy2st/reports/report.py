@@ -134,7 +134,7 @@ def cached_segments() -> dict[Segment, Place | None]:
     """Every cached segment in the order of tracing, with the function that it belongs to."""
     found = {
         segment: root.start.shape.place
-        for root in list(cache.roots.values())
+        for root in cache.all_roots()
         for point in (root.start, *root.points.values())
         for segment in point.segments
     }

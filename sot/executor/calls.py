@@ -14,7 +14,7 @@ from sot.executor.python import polyfills
 from sot.executor.python.attributes import ensure_applies
 from sot.executor.python.fields import field, lookup, mro_of, special
 from sot.executor.python.pure import NotPlain, fold_ufunc, is_from_numpy
-from sot.executor.pytorch import tensor_attributes, tensors
+from sot.executor.pytorch import patches, tensor_attributes, tensors
 from sot.executor.pytorch.tensor_table import Operation, operation_of
 from sot.executor.table import (
     HANDLERS,
@@ -121,7 +121,8 @@ def _operate(
     if operation.name in tensor_attributes.METADATA_METHODS and not operation.custom:
         return tensor_attributes.call(ex, operation.name, args, kwargs)
     try:
-        return tensors.apply(ex, operation, function, args, kwargs)
+        if type(function) is not types.FunctionType or patches.is_pristine(ex.trace, function):
+            return tensors.apply(ex, operation, function, args, kwargs)
     except NotPlain:
         values = [arg.value for arg in (*args, *kwargs.values())]
         subclass = any(issubclass(type(v), torch.Tensor) and type(v) not in TENSORS for v in values)

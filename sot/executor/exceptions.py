@@ -1,17 +1,18 @@
 """Raising in traced frames: context, traceback entries, and the search for a handler."""
 
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType, TracebackType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NoReturn
 
 from sot.executor.frames import Adapter, Frame, Generator, is_tracer_file
 from sot.executor.python.sequences import append, make_list
 from sot.executor.table import Executor
 from sot.instructions import stub_code
+from sot.trace.finalizers import has_finalizer
 from sot.trace.signals import Finished
 from sot.trace.trace import Trace
-from sot.trace.values import NONE, Var, has_finalizer, literal
+from sot.trace.values import NONE, Var, literal
 
 Stub = Callable[..., Any]
 
@@ -37,9 +38,9 @@ def add_entry(error: BaseException, stub: Stub, kept: Any = None) -> None:
     _TRACEBACK.__set__(error, entry)
 
 
-def trim_traceback(error: BaseException, stubs: tuple[Stub, ...] = ()) -> None:
-    """Drop the outermost entries that are the tracer's own, or these stubs'."""
-    codes = {id(stub.__code__) for stub in stubs}
+def trim_traceback(error: BaseException, callers: Iterable[CodeType] = ()) -> None:
+    """Drop the outermost entries that are the tracer's own, or run the code of these callers."""
+    codes = set(map(id, callers))
     entry = _TRACEBACK.__get__(error)
     while entry is not None:
         code = entry.tb_frame.f_code

@@ -4,16 +4,13 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-import torch
-
-from sot.executor import calls, exceptions, exits, virtuals
+from sot.executor import calls, exceptions, exits, handlers, virtuals
 from sot.executor.binding import make_frame
 from sot.executor.exits import Arrival, Translation
-from sot.executor.frames import Frame, Mode, is_tracer_file
+from sot.executor.frames import Frame, Mode, is_torch_file, is_tracer_file
 from sot.executor.opcodes import STEPS
 from sot.executor.python import polyfills
 from sot.executor.pytorch import subclasses
@@ -21,21 +18,22 @@ from sot.executor.pytorch.tensor_table import Operation as TensorOperation
 from sot.executor.shapes import Shape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.flags import Settings
-from sot.instructions import Op
+from sot.instructions import Op, polls
 from sot.report import Place, StrictModeError, note
+from sot.trace.finalizers import any_finalizer, has_finalizer
 from sot.trace.history import History
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
-from sot.trace.symbols import Parameter, needs_no_graph
+from sot.trace.symbols import Node, Parameter, needs_no_graph
 from sot.trace.trace import Trace
-from sot.trace.values import Var, has_finalizer, literal
+from sot.trace.values import SCALARS, TENSORS, Var, literal
 
 BUDGET = 100_000
 """How many instructions may run without a tensor operation."""
 DEEPEST = 250
 LARGEST_UNROLLED = 20_000
 """The number of tensor operations from which on a loop's turns are segments."""
-
-_TORCH = str(Path(torch.__file__).parent) + "/"
+MOST_POLLS = 32
+"""The number of turns from which on a loop that waits for a flag reads it anew each time."""
 
 
 class OpcodeExecutor:
@@ -56,7 +54,9 @@ class OpcodeExecutor:
         self.generators: dict[int, weakref.ref[Var]] = {}
         self.abandoned: list[Frame] = []
         """The frames of dropped generators that must be closed."""
-        self._steps = self._progressed = self._plain_effects = 0
+        self._has_finalizers = False
+        self._first_handlers: set[Hashable] = set()
+        self._steps = self._progressed = 0
         self._limit = -1 if is_native else BUDGET
         self._pending: Stop | None = None
         self._turns: Counter[Hashable] = Counter()
@@ -100,7 +100,7 @@ class OpcodeExecutor:
     def _arrive(self, shape: Shape, arrival: Arrival, state: list[Any]) -> None:
         self.arity = len(state)
         if not shape.names and not self.is_native:
-            self.inherited = set(map(id, state))
+            self.inherited, self._has_finalizers = set(map(id, state)), any_finalizer(state)
         unpacker = Unpacker(self.trace, state, self.abandoned)
         self.frames += unpacker.frames(shape)
         self.generators.update({id(var): weakref.ref(var) for var in unpacker.generators})
@@ -108,6 +108,7 @@ class OpcodeExecutor:
             None if arrival is Arrival.CONTINUE else unpacker.parameter(len(state) - 1, "<result>")
         )
         state.clear()
+        self._first_handlers = handlers.at_start(self.frames)
         if last is None:
             return
         if arrival is Arrival.PUSH:
@@ -191,7 +192,9 @@ class OpcodeExecutor:
             self._turns[site] += 1
             if trace.history.rolls(site):
                 frame.rolled |= {head}
-        if trace.graph.size > LARGEST_UNROLLED:
+        frame.turns += 1
+        waits = frame.turns > MOST_POLLS and trace.graph.size and polls(frame.program, head)
+        if waits or trace.graph.size > LARGEST_UNROLLED:
             frame.rolled |= {head}
         if head in frame.rolled and not self.is_native:
             self._pending = Split("loop", "the number of turns of this loop is large or changes")
@@ -243,11 +246,24 @@ class OpcodeExecutor:
         stop.operation = operation
         raise stop
 
-    def drop(self, var: Var) -> None:
+    def drop(self, var: Var, successor: Var | None = None) -> None:
         """A frame lets go of a value. One that crossed a break lives until the segment ends."""
-        if type(var.symbol) is Parameter and self.inherited and has_finalizer(var.value):
+        is_inherited = type(var.symbol) is Parameter and bool(self.inherited)
+        if (is_inherited or var.fresh) and self._has_finalizers and has_finalizer(var.value):
             self._pending = Split("finalizer", "an object that has a finalizer is dropped")
             self._limit = -1
+        elif is_inherited and not var.known:
+            kinds = type(var.value), type((successor or var).value)
+            if not any(kind in TENSORS or kind in SCALARS for kind in kinds):
+                self.trace.dropped.append(var.symbol)
+
+    def drop_locals(self, frame: Frame) -> None:
+        """A frame has ended, and its caller goes on."""
+        if self._has_finalizers:
+            held = {id(var.value) for other in self.frames for var in other.vars()}
+            for var in frame.slots:
+                if id(var.value) not in held and has_finalizer(var.value):
+                    self.drop(var)
 
     def progress(self) -> None:
         """Note a tensor operation."""
@@ -264,19 +280,34 @@ class OpcodeExecutor:
         """Run a tensor operation on the witnesses."""
         return function(*args, **kwargs)
 
+    def keep_interruptible(self) -> None:
+        """An interrupt of a graph goes to the handlers of the segment's start."""
+        if not self._first_handlers.issuperset(handlers.for_interrupts(self.frames)):
+            raise Split("interrupt-handler", "this starts a block that handles interrupts")
+
     def keep_failure_exact(self, op: TensorOperation) -> None:
         """A graph that has written cannot restart, so no handler may wait for its failure."""
-        trace = self.trace
         # No polyfill's handler catches an operator's error.
         handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
-        waiting = trace.effects[self._plain_effects :]
-        self._plain_effects += len(list(takewhile(needs_no_graph, waiting)))
-        if len(trace.effects) > self._plain_effects or handled and trace.graph.wrote_outer:
+        if not self._has_plain_effects() or handled and self.trace.graph.wrote_outer:
             reason = f"{op.name} can fail, and follows a write to an outer tensor"
             raise Split("failure-after-write", reason)
         if handled:
             raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
-        trace.graph.early_effects = list(trace.effects)
+
+    def note_lasting(self, node: Node) -> None:
+        """If the graph stops at this node or later, its writes stay, so the journal's must too."""
+        graph, effects = self.trace.graph, self.trace.effects
+        if effects != graph.early_effects and self._has_plain_effects():
+            if not handlers.runs_users_code(self.frames):
+                graph.early_effects = list(effects)
+                graph.pauses.append(node.order)
+
+    def _has_plain_effects(self) -> bool:
+        """Whether the journal so far could run without the graph's results."""
+        effects, known = self.trace.effects, self.trace.graph.early_effects
+        start = len(known) if effects[: len(known)] == known else 0
+        return all(map(needs_no_graph, effects[start:]))
 
     def call_stack(self) -> tuple[exceptions.Stub, ...]:
         return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])
@@ -287,7 +318,7 @@ class OpcodeExecutor:
         for frame in reversed(self.frames):
             if not frame.hidden:
                 code = frame.program.code
-                if not code.co_filename.startswith(_TORCH):
+                if not is_torch_file(code.co_filename):
                     return Place(code.co_filename, frame.current.line, code.co_qualname)
                 found = found or Place(code.co_filename, frame.current.line, code.co_qualname)
         return found

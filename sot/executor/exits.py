@@ -8,6 +8,7 @@ from typing import Any
 
 from sot import instructions
 from sot.executor import exceptions, virtuals
+from sot.executor.callers import Caller
 from sot.executor.escape import Realizer, divide, reach, vars_of
 from sot.executor.exceptions import Stub
 from sot.executor.frames import Frame, Mode
@@ -44,8 +45,8 @@ class Exit:
     place: Place | None
     stubs: tuple[Stub, ...]
     """One for each of the user's frames, innermost first."""
-    is_observed: bool
-    """Whether the operation must run under the stubs."""
+    callers: tuple[Caller, ...]
+    """The same frames with their locals, if the operation could see them."""
     handled: int | None
     """Where in the state the exception is that is being handled."""
     catches: bool
@@ -81,8 +82,6 @@ class Translation:
 def finish(ex: Executor, end: Stop | Finished) -> Translation:
     trace, place = ex.trace, ex.place()
     codes = tuple([frame.program.code for frame in ex.frames])
-    for frame in ex.frames:
-        virtuals.drop_dead_locals(frame)
     leaving, handed_over = _leaving(ex, end)
     closing = _generators_to_close(ex, leaving)
     carried, escaped = divide(trace, list(vars_of(ex.frames)), [*leaving, *closing])
@@ -95,6 +94,7 @@ def finish(ex: Executor, end: Stop | Finished) -> Translation:
         packer = Packer(trace, carried)
         exit = _describe_exit(ex, end, handed_over, packer)
         result, outcome = _both(exit, _operation(ex, end, handed_over), packer.state, end)
+    trace.guard_dropped()
     guard_distinct(trace)
     guard_coincidences(trace)
     recording = Recording(ex.arity, trace.checks, trace.graph, trace.effects, result)
@@ -161,11 +161,14 @@ def _describe_exit(
         changing.append(len(packer.state))
     upcoming = frames and frames[-1].instructions[frames[-1].pc :][:1]
     catches = packer.has_generator or ex.may_catch() or any(i.handler for i in upcoming or ())
+    has_operation = handed_over is not None or getattr(end, "operation", None) is not None
+    is_observed = has_operation and code not in _UNOBSERVED
+    shown = [part for frame, part in zip(frames, shape.frames, strict=True) if not frame.hidden]
     return Exit(
         shape,
         ex.place(),
         ex.call_stack(),
-        code not in _UNOBSERVED or bool(handled),
+        tuple(map(Caller, reversed(shown))) if is_observed else (),
         handled[-1] if handled else None,
         catches,
         isinstance(end, Abandon),

@@ -6,11 +6,18 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import torch
+
 from sot.instructions import Instruction, Op, Program
 from sot.trace.values import Var
 
 _TRACER = str(Path(__file__).parent.parent) + "/"
 _PRODUCT = (_TRACER, str(Path(__file__).parent.parent.with_name("dy2st")) + "/")
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+
+def is_torch_file(filename: str) -> bool:
+    return filename.startswith(_TORCH)
 
 
 def is_tracer_file(filename: str) -> bool:
@@ -45,6 +52,7 @@ class Frame:
         "slots",
         "stack",
         "trusted",
+        "turns",
     )
 
     def __init__(self, program: Program, globals: Var, slots: list[Var]) -> None:
@@ -65,7 +73,7 @@ class Frame:
         """The name and qualified name for the generator that it will become."""
         self.attribute: tuple[Var, str] | None = None
         """The owner and name of the attribute that it computes."""
-        self.born = self.doubts = self.ordinal = 0
+        self.born = self.doubts = self.ordinal = self.turns = 0
         filename = program.code.co_filename
         self.hidden = filename.startswith(_PRODUCT)
         """Whether eager has no such frame."""

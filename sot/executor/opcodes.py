@@ -89,7 +89,7 @@ def _load_slot(ex: Executor, frame: Frame, slot: int) -> None:
 
 @opcode(Op.STORE_FAST)
 def _store_fast(ex: Executor, frame: Frame, slot: int) -> None:
-    ex.drop(frame.slots[slot])
+    ex.drop(frame.slots[slot], frame.stack[-1])
     frame.slots[slot] = frame.stack.pop()
 
 
@@ -338,6 +338,7 @@ def _return(ex: Executor, frame: Frame, arg: None) -> None:
             raise Finished(result, False)
         if frame.mode is not Mode.DISCARD:
             ex.frames[-1].stack.append(result)
+        ex.drop_locals(frame)
         return
     if frame.mode is Mode.SEND and result.virtual:
         raise Fallback("unsupported", "a generator that returns an iterator is not traced")

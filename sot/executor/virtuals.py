@@ -6,10 +6,9 @@ from typing import Any
 from sot import instructions
 from sot.executor.frames import Adapter, Cursor, Frame, Generator, Walk
 from sot.executor.python.sequences import make_list
-from sot.instructions import live_slots
-from sot.trace.symbols import GRAPH, JOURNAL, Symbol
+from sot.trace.symbols import JOURNAL, Symbol
 from sot.trace.trace import Trace
-from sot.trace.values import NONE, NULL, SCALARS, Entries, Items, Var, literal
+from sot.trace.values import NONE, Var, literal
 
 
 def _virtual(stand_in: Any, state: Any) -> Var:
@@ -80,21 +79,3 @@ def frame_parts(trace: Trace, frame: Frame) -> list[Var]:
     slots, stack = make_list(trace, list(frame.slots)), make_list(trace, list(frame.stack))
     place = literal(frame.program), literal(frame.pc)
     return [*place, frame.globals, slots, stack, frame.handled or NONE]
-
-
-def drop_dead_locals(frame: Frame) -> None:
-    """Unbind what will never be read and whose end nobody can observe, to spare making it."""
-    live = live_slots(frame.program, frame.pc)
-    for slot, var in enumerate(frame.slots):
-        if slot not in live and _is_inert(var, 3):
-            frame.slots[slot] = NULL
-
-
-def _is_inert(var: Var, depth: int) -> bool:
-    if var.known or var.symbol.stage == GRAPH or var.typed and type(var.value) in SCALARS:
-        return True
-    if not depth or not var.fresh or type(var.value) not in (tuple, list, dict):
-        return False
-    return isinstance(var.contents, Items | Entries) and all(
-        _is_inert(item, depth - 1) for item in var.contents.vars()
-    )

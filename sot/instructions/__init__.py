@@ -13,8 +13,9 @@ from sot.instructions.opcodes import (
     Op,
     Program,
 )
+from sot.instructions.polling import polls
 from sot.instructions.resuming import NULL, resume, resume_generator, resumer
-from sot.instructions.stubs import stub_code
+from sot.instructions.stubs import caller_code, stub_code
 from sot.instructions.versions import SUPPORTED
 
 __all__ = [
@@ -28,10 +29,12 @@ __all__ = [
     "Literal",
     "Op",
     "Program",
+    "caller_code",
     "decode",
     "is_decoded",
     "live_slots",
     "only_raises",
+    "polls",
     "resume",
     "resume_generator",
     "resumer",

@@ -74,6 +74,13 @@ shares_storage = _C._is_alias_of
 can_share_data = torch._has_compatible_shallow_copy_type
 group_tensors = _C._group_tensors_by_device_and_dtype
 parse_to = _C._nn._parse_to
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `nn.DataParallel` makes a shallow copy of a module."""
+
+
+def shares_children(one: torch.nn.Module, other: torch.nn.Module) -> bool:
+    """Whether two modules, which may be half made, have the very same dict of children."""
+    return vars(one).get("_modules", one) is vars(other).get("_modules", other)
 
 
 def owns_storage(tensor: torch.Tensor) -> bool:

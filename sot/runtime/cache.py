@@ -1,6 +1,8 @@
 """The cache: for each function a set of points, and for each point a list of segments."""
 
+import contextlib
 import os
+import weakref
 from collections.abc import Hashable
 from typing import Any, Self
 
@@ -9,6 +11,7 @@ from sot.executor import Arrival, Exit, Shape
 from sot.flags import Settings
 from sot.runtime.segment import Segment
 from sot.trace.history import History
+from sot.trace.values import is_global
 
 MOST_POINTS = 2048
 _MOST_FUNCTIONS = 4096
@@ -76,14 +79,46 @@ class Root:
         return point
 
 
-roots: dict[Hashable, Root] = {}
+Table = dict[Any, Root]
+
+roots: Table = {}
+"""What entries share."""
 
 
-def remember(key: Hashable, root: Root) -> Root:
-    if len(roots) >= _MOST_FUNCTIONS:
-        for oldest in list(roots)[: _MOST_FUNCTIONS // 4]:
-            roots.pop(oldest, None)
-    return roots.setdefault(key, root)
+class OwnTable(Table):
+    """The roots of an entry that has stopped sharing. They go when it does."""
+
+
+_own_tables: weakref.WeakValueDictionary[int, OwnTable] = weakref.WeakValueDictionary()
+_orphans: list[Hashable] = []
+"""The keys of methods whose class is gone."""
+
+
+def own_table() -> Table:
+    table = OwnTable()
+    _own_tables[id(table)] = table
+    return table
+
+
+def remember(table: Table, key: Hashable, root: Root, owner: type | None) -> Root:
+    with contextlib.suppress(IndexError):  # Another thread may take the last one.
+        while _orphans:
+            roots.pop(_orphans.pop(), None)
+    if len(table) >= _MOST_FUNCTIONS:
+        for oldest in list(table)[: _MOST_FUNCTIONS // 4]:
+            table.pop(oldest, None)
+    if owner is not None and not is_global(owner):
+        weakref.finalize(owner, _orphans.append, key)
+    return table.setdefault(key, root)
+
+
+def all_roots() -> list[Root]:
+    return [root for table in (roots, *_own_tables.values()) for root in list(table.values())]
+
+
+def forget_all() -> None:
+    for table in (roots, *_own_tables.values()):
+        table.clear()
 
 
 class OpcodeExecutorCache:
@@ -98,7 +133,7 @@ class OpcodeExecutorCache:
 
     def clear(self) -> None:
         """Forget every segment, and zero the counters."""
-        roots.clear()
+        forget_all()
         report.reset()
 
     @property

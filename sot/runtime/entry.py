@@ -13,7 +13,7 @@ from sot import backends, executor, instructions
 from sot.flags import Settings, settings
 from sot.report import Place, counters
 from sot.runtime import cache
-from sot.runtime.cache import Root, roots
+from sot.runtime.cache import Root
 from sot.runtime.loop import Call
 
 Function = Callable[..., Any]
@@ -23,7 +23,7 @@ _gettrace = sys.gettrace
 class Entry:
     """Traces the calls that go through it. `free_sizes` names dimensions that will change."""
 
-    __slots__ = ("_backend", "_free_sizes", "_mark", "__weakref__")
+    __slots__ = ("_backend", "_free_sizes", "_mark", "_roots", "__weakref__")
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Entry:
         self._free_sizes = {name: tuple(dims) for name, dims in (free_sizes or {}).items()}
         self._mark: Hashable = (id(self._backend), *self._free_sizes.items())
         """Entries with equal marks share their segments."""
+        self._roots = cache.roots
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
@@ -46,12 +47,13 @@ class Entry:
         code = inner.__code__ if type(inner) is FunctionType else type(inner)
         owner = type(function.__self__) if kind is MethodType else None  # type: ignore[attr-defined]
         key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
-        root = roots.get(key)
+        root = self._roots.get(key)
         if root is None:
             if not instructions.SUPPORTED:
                 _warn_of_python()
                 return function(*args, **kwargs)
-            root = cache.remember(key, self._root(flags, code, owner, len(args), tuple(kwargs)))
+            root = self._root(flags, code, owner, len(args), tuple(kwargs))
+            root = cache.remember(self._roots, key, root, owner)
         segments = root.start.segments
         if len(segments) == 1 and segments[0].is_large:
             # The usual case, spared the bookkeeping.
@@ -77,9 +79,9 @@ class Entry:
 
     def _outgrow(self, root: Root) -> bool:
         """Stop sharing a cache that others have filled. Say whether this entry was sharing."""
-        if type(self._mark) is not tuple or not root.is_shared:
+        if self._roots is not cache.roots or not root.is_shared:
             return False
-        self._mark = object()
+        self._roots = cache.own_table()
         return True
 
     def _root(
@@ -143,10 +145,10 @@ def symbolic_translate(
 def never_trace(function: Function) -> None:
     """Make every call of a function a break."""
     if type(function) is FunctionType and executor.never_trace(function):
-        roots.clear()
+        cache.forget_all()
 
 
 def ignore_modules(modules: Iterable[ModuleType]) -> None:
     """Make every call of a function of these modules, or of their submodules, a break."""
     if executor.ignore_modules([module.__name__ for module in modules]):
-        roots.clear()
+        cache.forget_all()

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sot.executor import Arrival, Exit, Outcome, exceptions
+from sot.executor.callers import call_under
 from sot.report import counters, note
 from sot.runtime.cache import Point, Root
+from sot.runtime.interrupts import is_interrupt
 from sot.runtime.segment import RESTART, TOO_SMALL, Segment
 from sot.runtime.translate import (
     hand_over,
@@ -103,7 +105,7 @@ class Call:
             arrival = _CONTINUE
             self.is_native = self.is_native or exit.abandons
             if args is not None:
-                if exit.is_observed:
+                if exit.callers or exit.handled is not None:
                     function, args, kwargs = _staged(exit, function, args, kwargs, state)
                 try:
                     state.append(function(*args, **kwargs) if kwargs else function(*args))
@@ -113,7 +115,7 @@ class Call:
                         arrival = _PUSH
                 except BaseException as error:
                     if exit.shape.frames:
-                        exceptions.trim_traceback(error, exit.stubs)
+                        exceptions.trim_traceback(error, [caller.code for caller in exit.callers])
                     if not exit.catches:
                         for stub in exit.stubs:
                             exceptions.add_entry(error, stub)
@@ -133,10 +135,10 @@ class Call:
         point = exit.targets[arrival] or root.point_after(exit, arrival)
         try:
             outcome = None if self.is_native else self.enter(point, state)
-        except (KeyboardInterrupt, SystemExit) as error:
-            if not exit.catches or not state:
+        except BaseException as error:
+            if not exit.catches or not state or not is_interrupt(error):
                 raise
-            # A segment that is interrupted has not run its journal, so it has not begun.
+            # The frames of a segment that is interrupted are still those of its start.
             state[len(state) - (arrival is not _CONTINUE) :] = [error]
             point = root.point_after(exit, _INTERRUPT if arrival is _CONTINUE else _RAISE)
             outcome = None
@@ -157,8 +159,9 @@ def _staged(
     exit: Exit, function: Callable[..., Any], args: Any, kwargs: Any, state: list[Any]
 ) -> tuple[Callable[..., Any], Any, Any]:
     """The same call, under the user's frames and with the exception that they are handling."""
-    for stub in exit.stubs:
-        function, args, kwargs = stub, (function, args, kwargs), _NO_KEYWORDS
+    if exit.callers:
+        function = call_under(exit.callers, state, function, args, kwargs)
+        args, kwargs = (), _NO_KEYWORDS
     if exit.handled is None:
         return function, args, kwargs
     return exceptions.call_handling, (state[exit.handled], function, args, kwargs), _NO_KEYWORDS

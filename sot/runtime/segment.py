@@ -1,6 +1,7 @@
 """A cached segment. Its source is made when it is first looked up, its graph when first hit."""
 
 import linecache
+import math
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
 from sot.runtime import debugging
+from sot.runtime.interrupts import is_interrupt
 from sot.runtime.isolation import BUILTINS
 from sot.runtime.misses import explain_miss
 from sot.runtime.native_guards import table_of
@@ -73,6 +75,7 @@ class Segment:
         scope |= {"__builtins__": BUILTINS}
         scope |= {"save_generators": modes.save_generators, "graph_failed": self._graph_failed}
         scope |= {"failed_at": self._failed_at, "Unexpected": _Unexpected}
+        scope |= {"version": private_torch.version}
 
         def first_hit(*inputs: Any) -> Any:
             graph = self._build(source, list(inputs))
@@ -150,7 +153,7 @@ class Segment:
 
     def _lasting_failure(self, error: BaseException) -> dict[str, Any] | None:
         """What is known of the node that raised, if the segment cannot start again. Else None."""
-        if not isinstance(error, Exception) or isinstance(error, CheckFailed | _Unexpected):
+        if isinstance(error, CheckFailed | _Unexpected):
             return None
         module = self.graph_module
         node = None if module is None else backends.blame(error, module)
@@ -160,15 +163,21 @@ class Segment:
             return {"stack": (), "order": 0} if node is None else node.meta
         return None
 
-    def _failed_at(self, error: BaseException) -> int:
+    def _failed_at(self, error: BaseException, has_written: bool) -> int:
         """The journal entries before this position must run although the graph has failed."""
-        return (self._lasting_failure(error) or {"order": 0})["order"]
+        if not is_interrupt(error):
+            reached = (self._lasting_failure(error) or {"order": 0})["order"]
+        elif self.graph_module is not None and (node := backends.blame(error, self.graph_module)):
+            reached = node.meta.get("order", 0)
+        else:  # Python handles a signal before a replay or after it.
+            reached = math.inf if has_written else 0
+        return max((pause for pause in self.recording.graph.pauses if pause <= reached), default=0)
 
     def _graph_failed(self, error: BaseException, generators: Any) -> int:
         """Called while `error` is being handled."""
         for setter, args in reversed(self.recording.graph.modes):
             setter(*args)
-        if not isinstance(error, Exception) or isinstance(error, StrictModeError):
+        if is_interrupt(error) or isinstance(error, StrictModeError):
             raise
         failure = self._lasting_failure(error)
         if failure is not None:

@@ -211,6 +211,10 @@ class _Writer:
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
             saved = "saved"
+        wrote, first = "False", self.recording.graph.first_written
+        if early and first is not None:
+            self.text.append(f"    before = version({self._render(first)})")
+            wrote = f"before != version({self._render(first)})"
         self.text += [
             "    try:",
             f"        {targets}= {call}" if outputs else f"        {call}",
@@ -219,7 +223,7 @@ class _Writer:
                 for tensor, holds in self.recording.graph.expectations
             ],
             "    except BaseException as error:",
-            *["        reached = failed_at(error)"] * bool(early),
+            *[f"        reached = failed_at(error, {wrote})"] * bool(early),
             *[f"        if reached > {entry.order}: {self._fill(entry)}" for entry in early],
             f"        return graph_failed(error, {saved})",
         ]

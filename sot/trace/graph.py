@@ -27,6 +27,8 @@ class TensorFacts:
     count: tuple[float, float] | None = None
     """For a counter, its value at the start and what the graph has added."""
     is_written: bool = False
+    base: Symbol | None = None
+    """The source that it is, or is a view of, if that is known."""
 
 
 class Graph:
@@ -44,6 +46,10 @@ class Graph:
         """Tensors whose truth is tested once the graph has run."""
         self.early_effects: list[Symbol] = []
         """The journal entries that may precede a failure after which the graph cannot restart."""
+        self.pauses: list[int] = []
+        """The nodes, by their order, at which those entries leave a state that eager can leave."""
+        self.first_written: Symbol | None = None
+        """The source whose version shows whether an interrupted graph has begun to write."""
         self.differentiable: list[Any] = []
         """The Vars of the leaves that require grad: sources, and those that the graph makes."""
         self.continues_history = False

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from sot.trace.finalizers import any_finalizer, has_finalizer
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break, Raised, Split
@@ -26,6 +27,7 @@ from sot.trace.values import (
     TENSORS,
     VALUES,
     Entries,
+    Items,
     Var,
     blank_contents,
     class_dictoffset,
@@ -39,6 +41,8 @@ _MAY_VARY = frozenset({int, float, str})
 
 
 class Trace:
+    may_break = True
+
     def __init__(self, history: History, dynamic: bool, site: Callable[[], Hashable]) -> None:
         self.history = history
         self.dynamic = dynamic
@@ -58,6 +62,9 @@ class Trace:
         """The outer tensors whose `grad` was read or written."""
         self.holders: dict[int, weakref.ref[Var]] = {}
         """The objects in which a virtual value was stored."""
+        self.dropped: list[Symbol] = []
+        """The sources that the segment lets go of, none of which may have a finalizer."""
+        self.latest_sum: Any = None
         self.doubts = 0
         """How many branches depended on a symbolic value."""
         self.lookups: dict[tuple[int, str], Var | None] = {}
@@ -289,6 +296,40 @@ class Trace:
         fields = "".join(f", {{{index}}}" for index in range(2, len(args) + 2))
         self.write(target, f"{{1}}({{0}}{fields})", Constant(function), *[a.symbol for a in args])
         return result
+
+    def note_sum(self, latest: Any) -> None:
+        self.latest_sum = latest
+
+    def note_increment(self, amount: Any) -> None:
+        """Called just after `touch`, if the write only adds to a number."""
+
+    def release(self, *dropped: Var) -> None:
+        """Objects leave a container. A finalizer may change what is read next, so it is a break."""
+        if any(has_finalizer(var.value) for var in dropped if not var.virtual):
+            raise Break("finalizer", "an object that has a finalizer is dropped")
+        pending, seen = list(dropped), set()
+        while pending:
+            var = pending.pop()
+            is_plain = var.typed and (type(var.value) in SCALARS or type(var.value) in TENSORS)
+            if var.symbol.stage == START and not var.known and not is_plain:
+                self.dropped.append(var.symbol)
+            elif var.fresh and isinstance(var.contents, Items | Entries) and id(var) not in seen:
+                seen.add(id(var))
+                pending += var.contents.vars()
+
+    def release_unread(self, read: Callable[[Any, Any], Any], owner: Var, key: Var) -> None:
+        """`release` what `read(owner, key)` gives, without making the segment depend on it."""
+        symbol = Symbol(START, call_form(2), (Constant(read), owner.symbol, key.symbol))
+        self.release(Var(read(owner.value, key.value), symbol, False))
+
+    def guard_dropped(self) -> None:
+        if self.dropped:
+            sources = tuple(dict.fromkeys(self.dropped))
+            self.guard_that(False, "{1}({0})", sources, Constant(any_finalizer))
+
+    def lacks_order(self, container: Var) -> None:
+        """Code goes through a set whose order the guards cannot fix."""
+        raise Split("set-order", "the order of this set is known only once it has been changed")
 
     def hold(self, holder: Var, var: Var) -> None:
         if var.virtual:

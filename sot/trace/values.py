@@ -123,7 +123,16 @@ class Items:
 class Entries:
     """The contents of a dict or set, as far as they were read or written. None means absent."""
 
-    __slots__ = ("complete", "found", "keys", "original", "read_any", "version", "written")
+    __slots__ = (
+        "complete",
+        "found",
+        "hashed",
+        "keys",
+        "original",
+        "read_any",
+        "version",
+        "written",
+    )
 
     def __init__(self, complete: bool = False) -> None:
         self.found: dict[Any, Var | None] = {}
@@ -135,6 +144,8 @@ class Entries:
         """Whether a result depends on more than the keys in `found`."""
         self.written: set[Any] | None = None
         self.original: list[Any] | None = None
+        self.hashed: list[Var] | None = None
+        """All that a new set has held, unless its order also depends on an outer set's past."""
         self.version = 0
 
     def vars(self) -> list[Var]:
@@ -182,18 +193,6 @@ def is_permanent(value: Any) -> bool:
     if issubclass(kind, types.ModuleType):
         return sys.modules.get(object.__getattribute__(value, "__dict__").get("__name__")) is value
     return issubclass(kind, Enum) and is_global(kind)
-
-
-def has_finalizer(value: Any, depth: int = 2) -> bool:
-    """Whether dropping an object may run code, as far as a quick look shows."""
-    kind = type(value)
-    if kind in SCALARS or kind in TENSORS or value is None:
-        return False
-    if kind is list or kind is tuple:
-        return depth > 0 and any(has_finalizer(item, depth - 1) for item in value[:8])
-    if kind is types.GeneratorType:
-        return value.gi_suspended is True
-    return any("__del__" in class_namespace(base) for base in class_mro(kind))
 
 
 def is_bound(function: Any) -> bool:

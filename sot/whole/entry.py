@@ -152,11 +152,12 @@ class WholeEntry(Entry):
     ) -> Root:
         code, owner = code_and_owner(function)
         key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
-        root = cache.roots.get(key)
+        root = self._roots.get(key)
         if root is None:
             if not instructions.SUPPORTED:
                 raise WholeGraphError("dy2st does not know the bytecode of this Python.")
-            root = cache.remember(key, self._root(flags, code, owner, len(args), tuple(kwargs)))
+            root = self._root(flags, code, owner, len(args), tuple(kwargs))
+            root = cache.remember(self._roots, key, root, owner)
         return root
 
     def segment_for(

@@ -16,6 +16,7 @@ import torch
 
 from sot import private_torch
 from sot.executor import OpcodeExecutor, Shape
+from sot.executor.escape import reach
 from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame
 from sot.executor.python import sequences
@@ -32,6 +33,7 @@ from sot.trace.symbols import START, Constant, Node, Symbol
 from sot.trace.trace import values_of
 from sot.trace.values import NULL, SCALARS, TENSORS, TRUE, Var
 from sot.whole import casts, changes, counting, growing, printing, steps, witnesses  # noqa: F401
+from sot.whole.backups import Backup
 from sot.whole.errors import NoSource, Refusal
 from sot.whole.stand_ins import is_growing
 from sot.whole.table import HANDLERS, PASS, whole
@@ -117,6 +119,11 @@ class WholeExecutor(OpcodeExecutor):
             if end.raised:
                 error = end.result.value
                 self.error = f"{type(error).__name__}: {BaseException.__str__(error)}"
+            if not self.trace.unordered.keys().isdisjoint(
+                reach(self.trace, [end.result, *self.trace.written.values()])
+            ):
+                reason = "the call goes through a set whose order it cannot know, and keeps the set"
+                raise Refusal("set-order", reason) from None
             end.__context__ = None
             return end.with_traceback(None)
 
@@ -181,8 +188,14 @@ class WholeExecutor(OpcodeExecutor):
         if self.trace.graph.size > LARGEST:
             raise Refusal("too-deep", f"this loop unrolls to more than {LARGEST} operations")
 
-    def drop(self, var: Var) -> None:
+    def drop(self, var: Var, successor: Var | None = None) -> None:
         """The caller holds every argument until the call ends."""
+
+    def keep_interruptible(self) -> None:
+        """A whole graph has one start."""
+
+    def note_lasting(self, node: Node) -> None:
+        """A whole graph that fails is undone."""
 
     def call(self, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
         trace = self.trace
@@ -280,23 +293,10 @@ def _switch_program(frame: Frame, new: Program) -> None:
     frame.program, frame.instructions = new, new.instructions
 
 
-class Backup:
-    """An outer tensor that the graph writes. A segment rewinds it as it does a generator."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor.detach()
-
-    def get_state(self) -> torch.Tensor:
-        return self._tensor.clone()
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self._tensor.copy_(state)
-
-
 def _allow_restart(trace: WholeTrace) -> None:
     """A segment would split before an operation that may fail. A whole graph keeps copies."""
     graph = trace.graph
-    if graph.needs_restart and graph.can_restart:
+    if graph.needs_restart:
         for source in sorted(trace.overwritten, key=operator.attrgetter("order")):
             graph.generators.append(Symbol(START, "{0}({1})", (Constant(Backup), source)))
         graph.wrote_outer = False

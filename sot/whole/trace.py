@@ -52,21 +52,18 @@ class Region:
 class WholeGraph(Graph):
     needs_restart = False
     """Whether a failure after a write to an outer tensor must run the call again."""
-    can_restart = True
-    """Whether copying values back undoes every such write."""
 
     def ensure_checkable(self, symbol: Symbol | None = None) -> None:
         # A node with no operands stands for a rank or a number of pieces, which seldom changes.
         if isinstance(symbol, Node) and symbol.on_data and symbol.args:
             reason = "this needs the exact value of a number or size that depends on tensor values"
             raise Break("data-dependent-value", reason)
-        if self.wrote_outer and not self.can_restart:
-            super().ensure_checkable()
         self.needs_restart = self.needs_restart or self.wrote_outer
 
 
 class WholeTrace(Trace):
     graph: WholeGraph
+    may_break = False
 
     def __init__(self, history: History, dynamic: bool, site: Callable[[], Hashable]) -> None:
         super().__init__(history, dynamic, site)
@@ -88,6 +85,8 @@ class WholeTrace(Trace):
         self.sources: defaultdict[int, set[Symbol]] = defaultdict(set)
         """By a witness's storage, the outer tensors that it may stand for."""
         self.overwritten: set[Symbol] = set()
+        self.unordered: dict[int, Var] = {}
+        """New sets that were gone through in the witness's order, and so must not be kept."""
         self.has_diverged = False
         """Whether witnesses may hold other values than this call will compute."""
         self.doubts_grad = False
@@ -107,6 +106,17 @@ class WholeTrace(Trace):
 
     def ensure_steady(self, value: Any) -> None:
         """A whole graph has no break to offer, so each new value is traced."""
+
+    def note_sum(self, latest: Any) -> None:
+        super().note_sum(None if self.regions else latest)
+
+    def note_increment(self, amount: Any) -> None:
+        self.undo.note_increment(amount)
+
+    def lacks_order(self, container: Var) -> None:
+        if not container.fresh:
+            super().lacks_order(container)
+        self.unordered[id(container)] = container
 
     def _expect(self, var: Var) -> None:
         if self.is_for_saving:
@@ -186,6 +196,7 @@ class WholeTrace(Trace):
     def forget(self) -> None:
         super().forget()
         self.frozen.clear()
+        self.unordered.clear()
 
 
 def growing_refusal(what: str) -> Refusal:

@@ -1,7 +1,7 @@
 """Putting the program's own objects back as they were before a rehearsal wrote to them."""
 
 import re
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,6 +12,8 @@ from sot.trace.codegen import describe
 from sot.trace.values import Var
 
 _MISSING = object()
+Writes = list[int | None]
+"""The whole number that each write to one place added, or None for any other write."""
 
 
 def spell(owner: Var, suffix: str) -> str:
@@ -31,6 +33,8 @@ class Undo:
     def __init__(self) -> None:
         self._steps: dict[Hashable, tuple[str | None, Var, Callable[[], bool]]] = {}
         self._classes: dict[int, type] = {}
+        self._writes: defaultdict[Hashable, Writes] = defaultdict(list)
+        self._latest: Writes = [None]
 
     def note(self, var: Var, key: Any) -> None:
         """Remember what a write to an outer object is about to replace. `key` is `touch`'s."""
@@ -38,8 +42,10 @@ class Undo:
         if type(key) is tuple or type(key) is str:
             descriptor = key[0].value if type(key) is tuple else getattr(type(real), str(key))
             mark: Hashable = id(real), id(descriptor)
+            writes = self._note_write(mark)
             if mark not in self._steps:
-                self._steps[mark] = f".{descriptor.__name__}", var, _member(real, descriptor)
+                restore = _member(real, descriptor, writes)
+                self._steps[mark] = f".{descriptor.__name__}", var, restore
         elif sequences.is_sequence(var):
             if id(real) not in self._steps:
                 self._steps[id(real)] = "", var, _sequence(real, sequences.base_of(var))
@@ -47,8 +53,19 @@ class Undo:
             base = mappings.base_of(var)
             if id(real) not in self._steps and base is not set:
                 self._steps[id(real)] = None, var, _order(real, base)
-            if (mark := (id(real), key.value)) not in self._steps:
-                self._steps[mark] = subscript(key), var, self._entry(real, base, key.value)
+            writes = self._note_write(mark := (id(real), key.value))
+            if mark not in self._steps:
+                self._steps[mark] = subscript(key), var, self._entry(real, base, key.value, writes)
+
+    def _note_write(self, mark: Hashable) -> Writes:
+        self._latest = self._writes[mark]
+        self._latest.append(None)
+        return self._latest
+
+    def note_increment(self, amount: Any) -> None:
+        """The write that was just noted only adds this."""
+        if type(amount) is int:
+            self._latest[-1] = amount
 
     def note_class(self, cls: type) -> None:
         """A class must be written through `setattr`, or CPython's caches go stale."""
@@ -63,11 +80,12 @@ class Undo:
                 changed.append(spell(var, suffix))
         return changed[::-1]
 
-    def _entry(self, real: Any, base: Any, key: Any) -> Callable[[], bool]:
+    def _entry(self, real: Any, base: Any, key: Any, writes: Writes) -> Callable[[], bool]:
         def read() -> Any:
             return set.__contains__(real, key) if base is set else dict.get(real, key, _MISSING)
 
         def restore() -> bool:
+            old = _undone(first, read(), writes)
             if read() is old:
                 return False
             if base is set:
@@ -78,8 +96,16 @@ class Undo:
                 base.__delitem__(real, key) if old is _MISSING else base.__setitem__(real, key, old)
             return True
 
-        old = read()
+        first = read()
         return restore
+
+
+def _undone(first: Any, now: Any, writes: Writes) -> Any:
+    """The value to put back. What other threads have added to a count meanwhile stays."""
+    if type(first) is not int or type(now) is not int or None in writes:
+        return first
+    rest = now - sum(filter(None, writes))
+    return first if rest == first else rest
 
 
 def _order(real: Any, base: Any) -> Callable[[], bool]:
@@ -112,7 +138,7 @@ def _sequence(real: Any, base: Any) -> Callable[[], bool]:
     return restore
 
 
-def _member(real: Any, descriptor: Any) -> Callable[[], bool]:
+def _member(real: Any, descriptor: Any, writes: Writes) -> Callable[[], bool]:
     def read() -> Any:
         try:
             return descriptor.__get__(real)
@@ -120,10 +146,11 @@ def _member(real: Any, descriptor: Any) -> Callable[[], bool]:
             return _MISSING
 
     def restore() -> bool:
+        old = _undone(first, read(), writes)
         if read() is old:
             return False
         descriptor.__delete__(real) if old is _MISSING else descriptor.__set__(real, old)
         return True
 
-    old = read()
+    first = read()
     return restore

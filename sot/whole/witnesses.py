@@ -56,7 +56,9 @@ def operate(
     overloads = _overloads(function) if op.custom else []
     writes = op.custom and ("out" in kwargs or any(map(_writes, overloads)))
     if writes or any(overload.namespace != "aten" for overload in overloads):
-        trace.graph.can_restart, trace.has_diverged = trace.graph.can_restart and not writes, True
+        trace.has_diverged = True
+        for tensor in _targets(overloads, args, kwargs):
+            trace.note_overwrite(tensor)
         try:
             return _on_shapes(trace, function, args, kwargs)
         except Exception:
@@ -77,8 +79,6 @@ def operate(
             trace.doubts_grad = trace.graph.continues_history = True
         if var.contents.outer and (op.in_place or not flag):
             trace.note_overwrite(var.value)
-            if after and torch.is_grad_enabled():
-                trace.graph.can_restart = False
     back = {id(copy): originals[key] for key, copy in copies.items()}
     return map_leaves(lambda value: back.get(id(value), value), result) if back else result
 
@@ -93,6 +93,16 @@ def _overloads(function: Any) -> list[Any]:
 
 def _writes(op: Any) -> bool:
     return any(argument.written for argument in private_torch.arguments(op))
+
+
+def _targets(overloads: list[Any], args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a direct call of an operator may write."""
+    given = [kwargs.get("out")]
+    for overload in overloads:
+        for position, argument in enumerate(private_torch.arguments(overload)):
+            if argument.written:
+                given.append(args[position] if position < len(args) else kwargs.get(argument.name))
+    return list(tensors_in(given))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

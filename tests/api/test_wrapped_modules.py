@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import sot
 from dy2st import to_static
+from sot.runtime import cache
 
 X = torch.arange(2.0)
 
@@ -164,3 +165,44 @@ def test_earlier_instance_forward_is_wrapped_and_restored(is_traced):
     assert is_traced(to_static(layer), X)
     assert_close(layer(X), X - 1)
     assert layer.forward.rollback() is layer.forward is patched
+
+
+class Copying(nn.Linear):
+    def __copy__(self):
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
+def replica(layer):
+    return layer._replicate_for_data_parallel()
+
+
+@pytest.mark.parametrize(
+    "build", [in_place, lambda: pickled(in_place()), lambda: to_static(Copying(2, 2))]
+)
+@pytest.mark.parametrize("clone", [copy.copy, replica])
+def test_shallow_copy_uses_its_own_attributes(build, clone, is_traced):
+    layer = build()
+    twin = clone(layer)
+    vars(twin).update(weight=layer.weight * 2, bias=layer.bias + 10)
+    assert is_traced(layer, X) and is_traced(twin, X)
+    assert_close([layer(X), twin(X)], [eager(layer), eager(twin)])
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def test_borrowed_forward_stays_borrowed(clone):
+    lender, borrower = in_place(), nn.Linear(2, 2)
+    borrower.forward = lender.forward
+    assert_close(clone(borrower)(X), eager(lender))
+
+
+def test_segments_of_a_sweep_go_with_their_models():
+    with sot.cache_size_guard(2):
+        models = [to_static(nn.Linear(2, width)) for width in range(1, 7)]
+        for model in models * 2:
+            model(X)
+    assert len(cache.all_roots()) > 1
+    del models, model
+    gc.collect()
+    assert len(cache.all_roots()) == 1

@@ -1,6 +1,5 @@
 """Each test pins one row of docs/differences.md, in that page's order."""
 
-import copy
 import gc
 import re
 import sys
@@ -8,7 +7,6 @@ import warnings
 import weakref
 from pathlib import Path
 
-import pytest
 import torch
 from torch import nn
 
@@ -49,13 +47,13 @@ def test_traceback_locals():
 
 def test_caller_locals():
     def peek():
-        return "secret" in sys._getframe(1).f_locals, sys._getframe(1).f_code.co_name
+        return sorted(sys._getframe(1).f_locals)
 
     def outer():
-        secret = 1
-        return *peek(), secret
+        numbers, secret = iter([1]), 1
+        return peek(), next(numbers) + secret
 
-    assert (outer(), third(outer)) == ((True, "outer", 1), (False, "outer", 1))
+    assert outer()[0] == ["numbers", "peek", "secret"] and third(outer)[0] == ["peek", "secret"]
 
 
 def test_extra_frames():
@@ -78,34 +76,17 @@ def test_operator_warnings():
     assert 0 < len(caught) < 8 and caught[0].filename != __file__
 
 
-def test_unused_tensors():
-    def work(x, references):
-        doubled = x * 2
-        references.append(weakref.ref(doubled))
-        print(end="")
-        return references[-1]() is None
-
-    assert (work(torch.ones(2), []), third(work, torch.ones(2), [])) == (False, True)
-
-
 def test_late_finalizers():
-    class Counted:
-        alive = 0
-
+    class Noisy:
         def __del__(self):
-            Counted.alive -= 1
+            log.append("end")
 
-    def make():
-        Counted.alive += 1
-        return {"held": Counted()}
+    def work(box):
+        box.clear()
+        return len(log)
 
-    def work():
-        box = make()
-        print(end="")
-        del box
-        return Counted.alive
-
-    assert (work(), third(work), Counted.alive) == (0, 1, 0)
+    eager, ours, log = [[[[[[Noisy()]]]]]], [[[[[[Noisy()]]]]]], []
+    assert (work(eager), to_static(work)(ours), len(log)) == (1, 1, 2)
 
 
 def test_object_internals():
@@ -119,34 +100,19 @@ def test_object_internals():
 
 def test_length_hints():
     class Sized:
-        asked = 0
-
         def __iter__(self):
             return iter([1, 2])
 
         def __len__(self):
-            self.asked += 1
+            asked.append(self)
             return 2
 
-    eager, ours = Sized(), Sized()
-    assert list(eager) == third(lambda sized: list(sized), ours)
-    assert eager.asked > 0 == ours.asked
+    def gather(sized):
+        return [*sized]
 
-
-def test_set_order():
-    def listed(members):
-        members.add(8)
-        return list(members)
-
-    def shrunk():
-        members = set(range(1, 20))
-        for number in range(3, 20):
-            members.remove(number)
-        return members
-
-    wrapped = to_static(listed)
-    assert listed({1, 2}) == wrapped({1, 2}) == [8, 1, 2]
-    assert (listed(shrunk()), wrapped(shrunk())) == ([1, 2, 8], [8, 1, 2])
+    eager, ours, asked = Sized(), Sized(), []
+    assert gather(eager) == third(gather, ours)
+    assert eager in asked and ours not in asked
 
 
 def test_colliding_keys():
@@ -166,35 +132,6 @@ def test_colliding_keys():
     assert "a" not in table
     one_lookup, Key.compared = Key.compared, 0  # With some hash seeds it meets the key twice.
     assert wrapped() == (False, False) and Key.compared == one_lookup
-
-
-def test_later_writes():
-    def work(target, other, source):
-        other.add_(1)
-        try:
-            target[:2].copy_(source)
-        except RuntimeError:
-            return "refused"
-        return "copied"
-
-    wrapped, x = to_static(work, backend="eager"), torch.zeros(3)
-    assert [wrapped(x, torch.zeros(1), torch.ones(2)) for _ in range(3)] == ["copied"] * 3
-    assert work(x, torch.zeros(1), x[1:]) == "refused"
-    with pytest.raises(RuntimeError, match="single memory location"):
-        wrapped(x, torch.zeros(1), x[1:])
-
-
-def test_custom_function_context():
-    class Double(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            seen.append(type(context).__name__)
-            return x * 2
-
-    seen = []
-    Double.apply(torch.ones(2))
-    third(lambda x: Double.apply(x), torch.ones(2))
-    assert seen[0] == "DoubleBackward" != seen[-1]
 
 
 def test_autograd_internals():
@@ -232,13 +169,6 @@ def test_module_lifetime():
         gc.enable()
     gc.collect()
     assert reference() is None
-
-
-def test_shallow_copies():
-    original = to_static(nn.PReLU())
-    twin = copy.copy(original)
-    twin._parameters = {"weight": nn.Parameter(torch.tensor([2.0]))}
-    assert twin(torch.tensor([-1.0])).item() == -0.25
 
 
 def test_the_page_and_the_tests_agree():

@@ -20,6 +20,7 @@ from sot.executor.python.fields import (
     namespace_of,
     special,
 )
+from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import item_at, make_tuple
 from sot.executor.table import NO_KEYWORDS, Executor, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
@@ -309,12 +310,17 @@ def assign(ex: Executor, owner: Var, name: str, value: Var | None) -> Result:
 def _assign_on_class(trace: Trace, cls: Var, namespace: Var, name: str, value: Var | None) -> None:
     if value is not None and value.virtual:
         raise unsupported("storing an iterator in a class")
+    old = namespace.contents.found.get(name)
     mappings.note_write(trace, namespace, literal(name), value)
     trace.written[id(namespace.value)] = namespace
     trace.lookups.clear()
     if value is None:
         type.__delattr__(cls.value, name)
         trace.write(cls, "type.__delattr__({0}, {1})", name)
+    elif step := increment_of(trace, namespace, old, value):
+        type.__setattr__(cls.value, name, namespace.value[name] + step.amount)
+        form = f"type.__setattr__({{0}}, {{1}}, {{2}}[{{1}}] {step.sign} {{3}})"
+        trace.write(cls, form, Constant(name), namespace.symbol, step.symbol)
     else:
         type.__setattr__(cls.value, name, value.value)
         trace.write(cls, "type.__setattr__({0}, {1}, {2})", Constant(name), value.symbol)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sot.executor.calls import call_special, is_python
-from sot.executor.python import adapters, attributes, polyfills
+from sot.executor.python import adapters, attributes, mappings, polyfills
 from sot.executor.python.classes import is_class
 from sot.executor.python.expressions import compute
 from sot.executor.python.fields import special
@@ -341,6 +341,10 @@ def _extreme(
 
 @native(sorted)
 def _sorted(ex: Executor, iterable: Var, *, key: Var = NONE, reverse: Var = FALSE) -> Result:
+    if key is NONE and ex.trace.use(iterable) in (set, frozenset):
+        members = mappings.keys_of(ex.trace, iterable)
+        if {type(var.value) for var in members} in ({int}, {str}):  # Their order cannot show.
+            iterable = make_tuple(members)
     return ex.run(polyfills.sorted_list, _whole(ex.trace, iterable), key, reverse)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.calls import is_python
 from sot.executor.python import polyfills, sequences
 from sot.executor.python.classes import allocate
 from sot.executor.python.fields import field, special
@@ -73,6 +74,8 @@ def _make(kind: type, ex: Executor, iterable: Var = _EMPTY) -> Result:
     if trace.use(iterable) is kind is tuple:
         return iterable
     items = direct_items(trace, iterable)
+    if items is None and is_python(special(trace, iterable, "__len__")):
+        return ex.run(polyfills.collect_sized, trace.constant(kind), iterable)
     if items is None and kind is list:
         return ex.run(polyfills.collect, iterable)
     if items is None:

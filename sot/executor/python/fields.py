@@ -4,10 +4,11 @@ import gc
 import types
 from typing import Any
 
+from sot.executor.python.increments import increment_of
 from sot.executor.python.mappings import find_name
 from sot.executor.table import kind_of, unsupported
 from sot.trace.graph import FIXED
-from sot.trace.symbols import GRAPH, JOURNAL, Constant, Symbol
+from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import (
     HEAP_TYPE,
@@ -18,7 +19,6 @@ from sot.trace.values import (
     Var,
     class_flags,
     class_mro,
-    has_finalizer,
     is_global,
     literal,
 )
@@ -76,11 +76,20 @@ def _is_empty(owner: object, descriptor: Any) -> bool:
     return False
 
 
-def ensure_droppable(owner: Var, descriptor: Var) -> None:
-    """A finalizer may change what the segment goes on to read, so it has to run for real."""
-    if not owner.fresh and not _is_empty(owner.value, descriptor.value):
-        if has_finalizer(descriptor.value.__get__(owner.value)):
-            raise unsupported("dropping an object that has a finalizer")
+def release_member(trace: Trace, owner: Var, descriptor: Var, key: Any) -> None:
+    """Called before a field is replaced or deleted."""
+    assert owner.slots is not None
+    if key not in owner.slots and not owner.fresh and descriptor.symbol.stage <= START:
+        trace.release_unread(_member_or_none, owner, descriptor)
+    elif (old := owner.slots.get(key)) is not None:
+        trace.release(old)
+
+
+def _member_or_none(owner: object, descriptor: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, ValueError):
+        return None
 
 
 def set_member(trace: Trace, owner: Var, descriptor: Var, key: Any, value: Var | None) -> None:
@@ -89,6 +98,15 @@ def set_member(trace: Trace, owner: Var, descriptor: Var, key: Any, value: Var |
     if value is None:
         descriptor.value.__delete__(owner.value)
         trace.write(owner, "{1}.__delete__({0})", descriptor.symbol)
+    elif step := increment_of(trace, owner, owner.slots.get(key), value):
+        if descriptor is CELL_CONTENTS:
+            owner.value.cell_contents += step.amount
+            trace.write(owner, f"{{0}}.cell_contents {step.sign}= {{1}}", step.symbol)
+        else:
+            field = descriptor.value
+            field.__set__(owner.value, field.__get__(owner.value) + step.amount)
+            form = f"{{1}}.__set__({{0}}, {{1}}.__get__({{0}}) {step.sign} {{2}})"
+            trace.write(owner, form, descriptor.symbol, step.symbol)
     else:
         descriptor.value.__set__(owner.value, value.value)
         trace.write(owner, "{1}.__set__({0}, {2})", descriptor.symbol, value.symbol)
@@ -121,7 +139,7 @@ def read_cell(trace: Trace, cell: Var) -> Var | None:
 
 def write_cell(trace: Trace, cell: Var, value: Var | None) -> None:
     trace.use(cell)
-    ensure_droppable(cell, CELL_CONTENTS)
+    release_member(trace, cell, CELL_CONTENTS, "cell_contents")
     set_member(trace, cell, CELL_CONTENTS, "cell_contents", value)
 
 

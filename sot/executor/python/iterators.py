@@ -17,6 +17,7 @@ from sot.executor.python.expressions import compute
 from sot.executor.python.fields import field, special
 from sot.executor.python.identity import is_none
 from sot.executor.python.sequences import item_at, items_of, length_of, make_list, make_tuple
+from sot.executor.python.set_order import in_order
 from sot.executor.table import (
     MOST_ITEMS,
     Executor,
@@ -61,7 +62,7 @@ def direct_items(trace: Trace, var: Var) -> list[Var] | None:
         if sequences.is_sequence(var):
             return list(items_of(trace, var))
         if method.value.__objclass__ is mappings.base_of(var):
-            return mappings.keys_of(trace, var)
+            return in_order(trace, var)
     ensure_iterable(trace, var)
     return None
 
@@ -143,7 +144,7 @@ def _walk(make: Any, ex: Executor, source: Var) -> Var:
     elif container is source and make.__objclass__ is not mappings.base_of(container):
         raise unsupported("a dict method on an OrderedDict")
     else:
-        keys = mappings.keys_of(trace, container)
+        keys = in_order(trace, container)
     if make.__name__ == "__reversed__":
         keys.reverse()
     real, version = trace.create(make, source), container.contents.version

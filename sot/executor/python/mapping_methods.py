@@ -15,6 +15,7 @@ from sot.executor.python.iterators import direct_items
 from sot.executor.python.mappings import base_of, find, keys_of, make_dict, pairs_of
 from sot.executor.python.pure import pure
 from sot.executor.python.sequences import make_tuple
+from sot.executor.python.set_order import note_members
 from sot.executor.table import (
     NO_KEYWORDS,
     Executor,
@@ -267,7 +268,9 @@ def _move_to_end(ex: Executor, mapping: Var, key: Var, *, last: Var = TRUE) -> V
 @native_family(*methods((*_DICTS, set), "clear"))
 def _clear(method: Any, ex: Executor, container: Var) -> Var:
     _ensure_own(method, container)
-    for key in keys_of(ex.trace, container):
+    keys = keys_of(ex.trace, container)
+    ex.trace.release(literal(container.value))  # Break before any key has been noted.
+    for key in keys:
         mappings.note_write(ex.trace, container, key, None)
     ex.trace.mutate(method, container)
     return NONE
@@ -286,7 +289,8 @@ def _or_in_place(method: Any, ex: Executor, target: Var, other: Var) -> Result:
 
 
 def _members(trace: Trace, iterable: Var) -> list[Var] | None:
-    items = direct_items(trace, iterable)
+    is_set = trace.use(iterable) in _SETS
+    items = keys_of(trace, iterable) if is_set else direct_items(trace, iterable)
     for item in items or ():
         mappings.key_of(trace, item)
     return items
@@ -303,6 +307,8 @@ def _set(kind: type, ex: Executor, iterable: Var | None = None) -> Result:
         return iterable
     var = trace.create(kind, *([] if iterable is None else [iterable]))
     entries = var.contents = Entries(True)
+    entries.hashed = []
+    note_members(var, [] if iterable is None else [iterable], items)
     for item in items:
         entries.found[item.value] = entries.keys.setdefault(item.value, item)
     return var
@@ -316,6 +322,7 @@ def _build_set(ex: Executor, *items: Var) -> Result:
 @native(set.add)
 def _add(ex: Executor, target: Var, item: Var) -> Var:
     mappings.note_write(ex.trace, target, item, item)
+    note_members(target, [], [item])
     ex.trace.mutate(set.add, target, item)
     return NONE
 
@@ -327,6 +334,7 @@ def _add_all(ex: Executor, target: Var, iterable: Var) -> Result:
         return ex.run(polyfills.extend, ex.trace.constant(set.add), target, iterable)
     for item in items:
         mappings.note_write(ex.trace, target, item, item)
+    note_members(target, [iterable], items)
     ex.trace.mutate(set.update, target, iterable)
     return NONE
 

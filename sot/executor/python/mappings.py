@@ -1,7 +1,7 @@
 """Reading and writing dicts and sets, key by key."""
 
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from sot.executor.python.coincidences import note_key
 from sot.executor.python.identity import origin_of
+from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
 from sot.trace.graph import FIXED
@@ -23,7 +24,6 @@ from sot.trace.values import (
     Entries,
     Var,
     class_flags,
-    has_finalizer,
     literal,
 )
 
@@ -284,8 +284,7 @@ def is_filled(trace: Trace, var: Var) -> bool:
 def note_write(trace: Trace, var: Var, key: Var, value: Var | None) -> None:
     """Update the Vars for a store, or a removal, that is about to happen."""
     plain = key_of(trace, key)[0]
-    if is_dict(var) and has_finalizer(dict.get(var.value, plain)):
-        raise unsupported("dropping an object that has a finalizer")
+    _release(trace, var, key, plain, value)
     trace.touch(var, key)
     entries: Entries = var.contents
     present = base_of(var).__contains__(var.value, plain)
@@ -304,10 +303,36 @@ def note_write(trace: Trace, var: Var, key: Var, value: Var | None) -> None:
         entries.version += 1
 
 
+def _release(trace: Trace, var: Var, key: Var, plain: Any, value: Var | None) -> None:
+    if value is None:
+        trace.release(key)
+    if not is_dict(var):
+        return
+    if plain in var.contents.found or var.fresh:
+        if (old := var.contents.found.get(plain)) is not None and old is not value:
+            trace.release(old)
+    elif key.known:
+        trace.release_unread(dict.get, var, literal(plain))
+    elif key.symbol.stage == START:
+        trace.release_unread(dict.get, var, key)
+    else:
+        trace.release(literal(dict.get(var.value, plain)))
+
+
 def store(trace: Trace, var: Var, key: Var, value: Var) -> None:
+    old = var.contents.found.get(key_of(trace, key)[0])
     note_write(trace, var, key, value)
     base = base_of(var)
-    if type(var.value) is base:
+    step = increment_of(trace, var, old, value)
+    if step and type(var.value) in (base, defaultdict):
+        var.value[key.value] += step.amount
+        trace.write(var, f"{{0}}[{{1}}] {step.sign}= {{2}}", key.symbol, step.symbol)
+    elif step:
+        base.__setitem__(var.value, key.value, dict.__getitem__(var.value, key.value) + step.amount)
+        total = f"dict.__getitem__({{0}}, {{1}}) {step.sign} {{2}}"
+        form = f"{base.__name__}.__setitem__({{0}}, {{1}}, {total})"
+        trace.write(var, form, key.symbol, step.symbol)
+    elif type(var.value) is base:
         var.value[key.value] = value.value
         trace.write(var, "{0}[{1}] = {2}", key.symbol, value.symbol)
     else:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from sot.executor.python.fields import (
-    ensure_droppable,
     instance_dict,
     member,
     namespace_of,
+    release_member,
     set_member,
 )
 from sot.executor.python.identity import same
@@ -129,7 +129,7 @@ def write(ex: Executor, owner: Var, descriptor: Var, value: Var | None) -> None:
     if key is not None:
         if value is None and member(trace, owner, descriptor, key) is None:
             raise unsupported("deleting an empty slot")
-        ensure_droppable(owner, descriptor)
+        release_member(trace, owner, descriptor, key)
         set_member(trace, owner, descriptor, key, value)
         return
     if type(owner.value) in TENSORS and value is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sot.executor.calls import C_METHODS, call_special, is_python
-from sot.executor.python import mappings, polyfills, sequences
+from sot.executor.python import increments, mappings, polyfills, sequences
 from sot.executor.python.classes import inherits, is_class
 from sot.executor.python.expressions import compute
 from sot.executor.python.fields import field, special
@@ -88,7 +88,10 @@ def binary(function: Function, ex: Executor, left: Var, right: Var) -> Result:
     first, second = trace.use(left), trace.use(right)
     if first in SCALARS and second in SCALARS:
         with suppress(Raised):
-            return compute(trace, _function(stem), left, right)
+            result = compute(trace, _function(stem), left, right)
+            if _function(stem) in increments.SIGNS and {first, second} <= {int, float}:
+                trace.note_sum(increments.Sum(result, left, _function(stem), right))
+            return result
         raise trace.failure(function, left, right)  # It names the operator as it was written.
     if first in TENSORS and (second in TENSORS or second in _NUMBERS or from_numpy(trace, right)):
         function = operator.matmul if stem == "matmul" else function

@@ -253,6 +253,17 @@ def collect(iterable: Iterable[Any]) -> list[Any]:
     return items
 
 
+def collect_sized(kind: Function, iterable: Any) -> Any:
+    """CPython asks for the length as a hint, and lets any error but a TypeError through."""
+    iterator = iter(iterable)
+    try:
+        len(iterable)
+    except TypeError:
+        pass
+    items = collect(iterator)
+    return items if kind is list else kind(items)
+
+
 def extend(add: Function, target: Any, iterable: Iterable[Any]) -> None:
     for item in iterable:
         add(target, item)

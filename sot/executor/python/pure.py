@@ -13,6 +13,7 @@ from sot.executor.python import mappings
 from sot.executor.python.expressions import express, expression
 from sot.executor.python.fields import field
 from sot.executor.python.sequences import items_of
+from sot.executor.python.set_order import note_members
 from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsupported
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant, Tree, call_form
@@ -146,6 +147,8 @@ def _adopt(
         var.contents = Items([trace.constant(item) for item in value])
     else:
         var.contents = mappings.known_members(trace, value)
+        var.contents.hashed = []
+        note_members(var, args, [])
     return var
 
 

@@ -166,9 +166,11 @@ def item_at(trace: Trace, var: Var, index: Var) -> Var:
 
 
 def append(trace: Trace, var: Var, item: Var) -> None:
-    trace.touch(var)
     items: Items = var.contents
     base = base_of(var)
+    if base is deque and _BOUND(var.value) is not None:
+        _release_oldest(trace, var, items)
+    trace.touch(var)
     if items.all is not None:
         items.all.append(item)
     else:
@@ -184,12 +186,47 @@ def append(trace: Trace, var: Var, item: Var) -> None:
         trace.mutate(base.append, var, item)
 
 
+_BOUND = vars(deque)["maxlen"].__get__
+
+
+def _release_oldest(trace: Trace, var: Var, items: Items) -> None:
+    """Appending to a full deque drops its first item."""
+    if items.all is None:
+        trace.release(literal(_item_or_none(var.value, 0)))
+        trace.release_unread(_item_or_none, var, literal(len(items.tail)))
+    elif items.all and len(items.all) == items.all.maxlen:
+        trace.release(items.all[0])
+
+
+def _item_or_none(queue: deque[Any], index: int) -> Any:
+    return deque.__getitem__(queue, index) if index < deque.__len__(queue) else None
+
+
+def _leaving(name: str, items: Any, args: tuple[Any, ...]) -> list[Var]:
+    """The items that a method takes out."""
+    if name == "clear":
+        return list(items)
+    if name in ("pop", "__setitem__", "__delitem__") and args:
+        where = args[0]
+    elif name == "pop" or name == "appendleft" and len(items) == items.maxlen:
+        where = -1
+    elif name == "popleft":
+        where = 0
+    else:
+        return []
+    if type(where) is not slice:
+        return [items[where]] if -len(items) <= where < len(items) else []
+    staying = set(map(id, args[1] if args[1:] else ()))
+    return [item for item in items[where] if id(item) not in staying]
+
+
 def edit(trace: Trace, method: Callable[..., Any], var: Var, *args: Any) -> Any:
     """Apply a C method to a list or deque, and to its Vars alike.
 
     An argument is a Var to store, a list of them, or a plain index or slice.
     """
     found = items_of(trace, var)
+    trace.release(*_leaving(method.__name__, found, args))
     trace.touch(var, method)
     try:
         result = method(found, *args)

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import pairwise
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.function import Function
+from torch.autograd.function import BackwardCFunction, Function
 
 from sot import private_torch
+from sot.executor.frames import is_torch_file
 from sot.executor.python import mappings
 from sot.executor.python.fields import instance_dict, lookup
 from sot.executor.python.identity import is_none
@@ -25,6 +28,7 @@ from sot.executor.table import (
     native_family,
     unsupported,
 )
+from sot.instructions import Op, decode
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant
@@ -42,9 +46,33 @@ def _apply(ex: Executor, cls: Var, /, *args: Var, **kwargs: Var) -> Result:
     trace.use(cls)
     setup = lookup(trace, cls, "setup_context")
     is_usual = setup is not None and setup.value.__func__ is Function.setup_context
-    if kwargs or not is_usual or _is_differentiated(trace, args):
+    if kwargs or not is_usual or _is_differentiated(trace, args) or _needs_node(trace, cls):
         raise Break("autograd-function", "a custom autograd function runs as it is")
     return ex.run(autograd_polyfills.apply_without_grad, cls, *args)
+
+
+_NODE_ONLY = frozenset(dir(BackwardCFunction)) - frozenset(dir(autograd_polyfills.Context(())))
+_NODE_ONLY |= {"__class__", "_forward_cls"}
+
+
+def _needs_node(trace: Trace, cls: Var) -> bool:
+    """Whether `forward` could tell a plain context from autograd's own."""
+    found = lookup(trace, cls, "forward")
+    forward = found and getattr(found.value, "__func__", found.value)
+    while type(forward) is FunctionType and is_torch_file(forward.__code__.co_filename):
+        if not hasattr(forward, "__wrapped__"):
+            break
+        forward = forward.__wrapped__
+    if type(forward) is not FunctionType:
+        return trace.may_break
+    for load, use in pairwise(decode(forward.__code__).instructions):
+        if load.op in (Op.LOAD_FAST, Op.LOAD_SLOT, Op.LOAD_DEREF) and load.arg == 0:
+            if use.op is Op.LOAD_ATTR:
+                if use.arg in _NODE_ONLY:
+                    return True
+            elif trace.may_break and not (use.op is Op.APPLY and use.arg.function is setattr):
+                return True
+    return False
 
 
 def _is_differentiated(trace: Trace, args: tuple[Var, ...]) -> bool:

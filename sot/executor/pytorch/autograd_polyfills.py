@@ -6,17 +6,18 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 
-class _Context(FunctionCtx):
+class Context(FunctionCtx):
     dirty_tensors: tuple[torch.Tensor, ...] = ()
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.needs_input_grad = tuple(
             [isinstance(a, torch.Tensor) and a.requires_grad for a in args]
         )
+        self.metadata: dict[Any, Any] = {}
 
 
 def apply_without_grad(cls: Any, *args: Any) -> Any:
-    context = _Context(args)
+    context = Context(args)
     with torch.no_grad():
         result = cls.forward(context, *args)
         if type(result) is tuple:

@@ -33,7 +33,7 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
         raise unsupported("a sparse, nested or quantized tensor")
     if type(tensor) in SHARDED:
         SHARDED[type(tensor)].guard(trace, var)
-    facts.guarded = True
+    facts.guarded, facts.base = True, symbol
     trace.guard("{0}.dtype is {1}", symbol, tensor.dtype)
     trace.guard("{0}.layout is {1}", symbol, torch.strided)
     if tensor.is_cpu:

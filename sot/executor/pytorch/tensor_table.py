@@ -74,6 +74,7 @@ TAKES_SIZES = re.compile("^conv|layer_norm|rms_norm|along_dim")
 VALUE_CHECKED = re.compile(
     "linalg(?!_(vector_|matrix_)?norm)|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
+    "|matrix_power|nuclear_norm|istft|lobpcg"
 )
 
 # These refuse a number that is out of their own range.

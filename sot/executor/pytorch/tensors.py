@@ -3,16 +3,17 @@
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from sot import private_torch
-from sot.executor import exceptions
+from sot.executor import exceptions, handlers
 from sot.executor.python.fields import field
 from sot.executor.python.pure import NotPlain, as_int, from_numpy
 from sot.executor.python.sequences import is_sequence, items_of, length_of, make_like
-from sot.executor.pytorch import counters, deferred, modes, subclasses
+from sot.executor.pytorch import counters, deferred, failures, modes, subclasses
 from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.pytorch.tensor_table import Operation
@@ -102,6 +103,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if op.name in table.NOT_TRACED:
         raise unsupported(f"torch's {op.name}")
     modes.guard_ambient(trace)
+    ex.keep_interruptible()
     if "dropout" in op.stem:  # At a rate of zero it returns its input.
         for arg in (*args, *kwargs.values()):
             if trace.use(arg) is float:
@@ -121,7 +123,12 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
         deferred.before_operation(
             trace, operands.tensors, operands.tensors if op.custom else written, lasting
         )
-    may_fail = (writes_outer or graph.wrote_outer) and _may_fail(op, operands, layout)
+    fails = partial(_may_fail, op, operands, layout, args, kwargs)
+    may_fail = (writes_outer or graph.wrote_outer) and fails()
+    # The first write is either rejected or done, unless it can fail half-way.
+    is_lasting = graph.wrote_outer or writes_outer and (may_fail or len(written) != 1)
+    if is_lasting and not (may_fail or op.total or sharded) and handlers.runs_users_code(ex.frames):
+        may_fail = failures.may_be_refused(trace, operands.tensors, written)
     if may_fail:
         ex.keep_failure_exact(op)
     checks_rank = _ensure_rank(trace, op, operands, layout)
@@ -132,11 +139,14 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     with watcher or nullcontext():
         result = _run(ex, op, function, args, kwargs, operands, written)
     if sharded and (watcher is None or watcher.has_communicated):
-        _note_collective(ex, op, not may_fail and _may_fail(op, operands, layout), result)
+        _note_collective(ex, op, not may_fail and fails(), result)
     node = Node(op.target, trees, keywords)
     _validate(trace, op, result, layout, bool(written))
-    # The first write is either rejected or done, unless it can fail half-way.
-    _record(ex, node, graph.wrote_outer or writes_outer and (may_fail or len(written) != 1))
+    _record(ex, node, is_lasting or graph.wrote_outer)
+    if writes_outer or graph.wrote_outer:
+        ex.note_lasting(node)
+    if writes_outer and not graph.wrote_outer and not sharded:
+        graph.first_written = next(filter(None, (var.contents.base for var in written)), None)
     graph.wrote_outer = graph.wrote_outer or writes_outer
     if checks_rank:
         graph.check(Node("dim", (node,)), result.dim())
@@ -268,7 +278,7 @@ def _wrap(
         ]
         return make_like(trace, type(result), items)
     var = Var(result, node)
-    outer = op.custom
+    outer, base = op.custom, None
     for source in on.tensors:
         if source.value is result:
             if any(source is target for target in wrote):
@@ -282,7 +292,8 @@ def _wrap(
             outer = may_alias or private_torch.shares_storage(
                 subclasses.local_of(result), subclasses.local_of(source.value)
             )
-    var.contents = TensorFacts(layout, outer)
+            base = source.contents.base if outer else None
+    var.contents = TensorFacts(layout, outer, base=base)
     return var
 
 
@@ -381,11 +392,13 @@ def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
         trace.memo["history written"] = True
 
 
-def _may_fail(op: Operation, on: Operands, layout: int) -> bool:
+def _may_fail(
+    op: Operation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
+) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
     if op.total:
         return False
-    if layout != FIXED or table.VALUE_CHECKED.search(op.stem):
+    if layout != FIXED or failures.checks_values(op, args, kwargs):
         return True
     if on.free_floats and not _is_elementwise(op.stem):
         return True

@@ -1,0 +1,65 @@
+"""What the exception handlers that are active in the traced frames would do."""
+
+from collections.abc import Hashable, Iterator
+from types import MethodType
+
+import torch
+
+from sot.executor.frames import Frame, is_torch_file
+from sot.instructions import Handler, Op
+from sot.trace.values import NULL
+
+_MODES = (
+    *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
+    *(torch.autocast, torch.autograd.profiler.record_function),
+)
+_INTERRUPTS = frozenset({"KeyboardInterrupt", "SystemExit", "TimeoutError"})
+
+
+def runs_users_code(frames: list[Frame]) -> bool:
+    """Whether an error here would do more than put torch's modes back."""
+    return any(
+        not _switches_mode(frame, block)
+        for frame in frames
+        if not frame.trusted and not is_torch_file(frame.program.code.co_filename)
+        for block in _blocks(frame, frame.current.handler)
+    )
+
+
+def _blocks(frame: Frame, handler: Handler | None) -> Iterator[Handler]:
+    """The handlers of the `try` and `with` blocks from this one outwards.
+
+    Only that of a `with` pushes an offset. The compiler's own clean-up handlers are left out.
+    """
+    while handler is not None:
+        first = frame.instructions[handler.index]
+        if first.op is Op.PUSH_EXC_INFO:
+            yield handler
+        handler = first.handler
+
+
+def _switches_mode(frame: Frame, block: Handler) -> bool:
+    if not block.push_offset:
+        return False
+    exit = next(var.value for var in reversed(frame.stack[: block.depth]) if var is not NULL)
+    return issubclass(type(exit.__self__ if type(exit) is MethodType else exit), _MODES)
+
+
+def for_interrupts(frames: list[Frame]) -> Iterator[Hashable]:
+    """The `try` blocks that are active in functions which name an exception that signals raise."""
+    for frame in frames:
+        handler, code = frame.current.handler, frame.program.code
+        if handler is not None and not _INTERRUPTS.isdisjoint(code.co_names):
+            for block in () if is_torch_file(code.co_filename) else _blocks(frame, handler):
+                if not block.push_offset:
+                    yield frame.program, block
+
+
+def at_start(frames: list[Frame]) -> set[Hashable]:
+    """The blocks around the instructions between which a segment starts."""
+    return {
+        (frame.program, block)
+        for frame in frames
+        for instruction in frame.instructions[max(frame.pc - 1, 0) : frame.pc + 1]
+        for block in _blocks(frame, instruction.handler)
+    }

@@ -1,0 +1,65 @@
+"""Whether dropping an object may run code. A segment holds what it read until it ends."""
+
+import gc
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+
+from sot.trace.values import HEAP_TYPE, SCALARS, SINGLETONS, class_flags, class_mro, class_namespace
+
+_INERT = SCALARS | SINGLETONS | {torch.Tensor, torch.nn.Parameter, torch.Size, torch.device}
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+_LASTING = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
+"""What these hold is taken to live on."""
+_DEEPEST, _WIDEST, _MOST_OBJECTS = 3, 1024, 64
+
+
+def has_finalizer(value: Any) -> bool:
+    return type(value) not in _INERT and any_finalizer((value,))
+
+
+def any_finalizer(values: Iterable[Any]) -> bool:
+    """Look at these objects and at what they hold, as far as a quick search goes."""
+    budget = _MOST_OBJECTS
+    for depth in range(_DEEPEST + 1):
+        if _INERT.issuperset(map(type, values)):
+            break
+        level = [value for value in values if type(value) not in _INERT]
+        if depth:
+            level, budget = level[:budget], max(budget - len(level), 0)
+        if any(map(_runs_code, level)):
+            return True
+        values = [part for value in level for part in _parts(value)]
+    return False
+
+
+def _runs_code(value: Any) -> bool:
+    kind = type(value)
+    if kind is types.GeneratorType:
+        return value.gi_suspended is True
+    if kind is list or kind is tuple or kind is dict:
+        return False
+    if any("__del__" in class_namespace(base) for base in class_mro(kind)):
+        return True
+    references = [] if issubclass(kind, _LASTING) else weakref.getweakrefs(value)
+    return any(issubclass(type(ref), weakref.ref) and ref.__callback__ for ref in references)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return [*islice(dict.keys(value), _WIDEST), *islice(dict.values(value), _WIDEST)]
+    for base in _CONTAINERS:
+        if issubclass(kind, base):
+            return [*islice(base.__iter__(value), _WIDEST)]
+    is_instance = class_flags(kind) & HEAP_TYPE or kind is types.SimpleNamespace
+    if not is_instance or issubclass(kind, _LASTING):
+        return ()
+    fields = [part for part in gc.get_referents(value) if part is not kind]
+    # Whether an instance has a dict, or holds its attributes itself, must make no difference.
+    return [item for part in fields for item in (_parts(part) if type(part) is dict else [part])]
