@@ -3,52 +3,46 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from types import CellType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
 
+from sot.executor.frames import Frame
 from sot.executor.shapes import FrameShape
 from sot.instructions import NULL, caller_code
 
 Thunk = Callable[[], Any]
+_EMPTY_CELL = (ValueError, AttributeError)
 
 
-class Caller:
+class Caller(NamedTuple):
     """Stands in for one traced frame at one exit."""
 
-    __slots__ = ("_cells", "_places", "_scope", "code")
+    code: CodeType
+    scope: dict[str, Any]
 
-    def __init__(self, frame: FrameShape) -> None:
-        program = frame.program
-        self.code = caller_code(program, max(frame.pc - 1, 0))
-        self._scope = frame.scope.value
-        self._places = [spec if type(spec) is int else -1 for spec in frame.slots]
-        cells = program.code.co_cellvars + program.code.co_freevars
-        self._cells = [slot for slot, name in enumerate(program.slot_names) if name in cells]
 
-    def around(self, call: Thunk, read: Callable[[int], Any]) -> Thunk:
-        values = [*map(read, self._places)]
-        for slot in self._cells:
-            if type(values[slot]) is CellType:
-                try:
-                    values[slot] = values[slot].cell_contents
-                except ValueError:
-                    values[slot] = NULL
-        cell = CellType()
-
-        def take() -> Thunk:
-            del cell.cell_contents
-            return call
-
-        cell.cell_contents = values, NULL, take
-        return FunctionType(self.code, self._scope, None, None, (cell,))
+def caller_of(frame: Frame, shape: FrameShape) -> Caller:
+    places = tuple(
+        spec if type(spec) is int and not (var.known and var.value is NULL) else None
+        for var, spec in zip(frame.slots, shape.slots, strict=True)
+    )
+    return Caller(caller_code(frame.program, max(frame.pc - 1, 0), places), frame.globals.value)
 
 
 def call_under(
     callers: tuple[Caller, ...], state: list[Any], function: Any, args: Any, kwargs: Any
 ) -> Thunk:
     """A callable, to call once, that makes the call from these frames, innermost first."""
-    call: Thunk = partial(operator.call, function, *args, **kwargs)
-    read = [*state, NULL].__getitem__
-    for caller in callers:
-        call = caller.around(call, read)
-    return call
+    cell = CellType()
+    closure = (cell,)
+    calls: list[Thunk] = [partial(operator.call, function, *args, **kwargs)]
+    for code, scope in callers:
+        calls.append(FunctionType(code, scope, None, None, closure))
+
+    def take() -> Thunk:
+        if len(calls) == 1:
+            del cell.cell_contents
+        return calls.pop()
+
+    cell.cell_contents = state, NULL, take, _EMPTY_CELL
+    return calls.pop()

@@ -20,12 +20,12 @@ from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.flags import Settings
 from sot.instructions import Op, polls
 from sot.report import Place, StrictModeError, note
-from sot.trace.finalizers import any_finalizer, has_finalizer
+from sot.trace.finalizers import any_finalizer, has_finalizer, is_lasting
 from sot.trace.history import History
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
 from sot.trace.symbols import Node, Parameter, needs_no_graph
 from sot.trace.trace import Trace
-from sot.trace.values import SCALARS, TENSORS, Var, literal
+from sot.trace.values import SCALARS, Var, literal
 
 BUDGET = 100_000
 """How many instructions may run without a tensor operation."""
@@ -253,8 +253,8 @@ class OpcodeExecutor:
             self._pending = Split("finalizer", "an object that has a finalizer is dropped")
             self._limit = -1
         elif is_inherited and not var.known:
-            kinds = type(var.value), type((successor or var).value)
-            if not any(kind in TENSORS or kind in SCALARS for kind in kinds):
+            values = var.value, (successor or var).value
+            if not any(type(value) in SCALARS or is_lasting(value) for value in values):
                 self.trace.dropped.append(var.symbol)
 
     def drop_locals(self, frame: Frame) -> None:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import compress, count
+from itertools import compress, count, starmap
 from types import CodeType
 from typing import Any
 
 from sot import instructions
 from sot.executor import exceptions, virtuals
-from sot.executor.callers import Caller
+from sot.executor.callers import Caller, caller_of
 from sot.executor.escape import Realizer, divide, reach, vars_of
 from sot.executor.exceptions import Stub
 from sot.executor.frames import Frame, Mode
@@ -163,12 +163,12 @@ def _describe_exit(
     catches = packer.has_generator or ex.may_catch() or any(i.handler for i in upcoming or ())
     has_operation = handed_over is not None or getattr(end, "operation", None) is not None
     is_observed = has_operation and code not in _UNOBSERVED
-    shown = [part for frame, part in zip(frames, shape.frames, strict=True) if not frame.hidden]
+    shown = [pair for pair in zip(frames, shape.frames, strict=True) if not pair[0].hidden]
     return Exit(
         shape,
         ex.place(),
         ex.call_stack(),
-        tuple(map(Caller, reversed(shown))) if is_observed else (),
+        tuple(starmap(caller_of, reversed(shown))) if is_observed else (),
         handled[-1] if handled else None,
         catches,
         isinstance(end, Abandon),

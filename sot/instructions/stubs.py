@@ -2,7 +2,7 @@
 
 import dis
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from types import CodeType
 from typing import Any
@@ -30,32 +30,38 @@ def stub_code(program: Program, index: int) -> CodeType:
     return stub
 
 
-def caller_code(program: Program, index: int) -> CodeType:
+def caller_code(program: Program, index: int, places: tuple[int | None, ...]) -> CodeType:
     """The code of a function that appears to be at instruction `index`, with the same locals.
 
-    Its one free variable holds `(values, unbound, take)`. It binds each slot whose value is not
-    `unbound`, and calls the result of `take()`, which should empty that variable.
+    Its one free variable holds `(state, NULL, take, errors)`. Each slot gets the value at its place
+    in the state, unless that is NULL or reading it as a cell raises one of `errors`. Then the
+    function calls the result of `take()`, which should empty the free variable.
     """
-    caller = program.derived.get(("caller", index))
+    caller = program.derived.get(("caller", index, places))
     if caller is None:
-        template = _caller_template(len(program.slot_names))
-        named = template.replace(co_varnames=program.slot_names, co_freevars=(".frame",))
-        caller = program.derived["caller", index] = _placed(named, program, index)
+        names, cells = program.slot_names, program.code.co_cellvars + program.code.co_freevars
+        bound = [slot for slot, place in enumerate(places) if place is not None]
+        template = _caller_template(tuple((places[slot], names[slot] in cells) for slot in bound))
+        named = template.replace(co_varnames=tuple(names[slot] for slot in bound))
+        caller = program.derived["caller", index, places] = _placed(named, program, index)
     return caller
 
 
-@cache
-def _caller_template(slots: int) -> CodeType:
-    names = [f"v{slot}" for slot in range(slots)]
-    body = [
-        f"[{', '.join(names)}] = frame[0]",
-        *[f"if {name} is frame[1]: del {name}" for name in names],
-        "return frame[2]()()",
-    ]
+@lru_cache(1024)
+def _caller_template(slots: tuple[tuple[int, bool], ...]) -> CodeType:
+    body = []
+    for slot, (place, is_cell) in enumerate(slots):
+        name = f"v{slot}"
+        body.append(f"{name} = frame[0][{place}]")
+        if is_cell:
+            body += [f"try: {name} = {name}.cell_contents", f"except frame[3]: del {name}"]
+        else:
+            body.append(f"if {name} is frame[1]: del {name}")
+    lines = ["def outer(frame):\n def caller():", *body, "return frame[2]()()\n return caller"]
     scope: dict[str, Any] = {}
-    exec("\n  ".join(["def outer(frame):\n def caller():", *body]) + "\n return caller", scope)
+    exec("\n  ".join(lines), scope)
     code: CodeType = scope["outer"](None).__code__
-    return code
+    return code.replace(co_freevars=(".frame",))
 
 
 def _placed(template: CodeType, program: Program, index: int) -> CodeType:

@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 
+from sot.instructions.semantics import Sentinel
 from sot.trace.values import HEAP_TYPE, SCALARS, SINGLETONS, class_flags, class_mro, class_namespace
 
 _INERT = SCALARS | SINGLETONS | {torch.Tensor, torch.nn.Parameter, torch.Size, torch.device}
+_INERT |= {Sentinel}
+_all_inert = _INERT.issuperset
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 _LASTING = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
 """What these hold is taken to live on."""
@@ -25,17 +28,29 @@ def has_finalizer(value: Any) -> bool:
 
 def any_finalizer(values: Iterable[Any]) -> bool:
     """Look at these objects and at what they hold, as far as a quick search goes."""
+    for value in values:  # A guard asks this, mostly of tensors and of tuples of them.
+        kind = type(value)
+        if kind in _INERT or (kind is tuple or kind is list) and _all_inert(map(type, value)):
+            continue
+        if _search([value]):
+            return True
+    return False
+
+
+def is_lasting(value: Any) -> bool:
+    return issubclass(type(value), _LASTING)
+
+
+def _search(level: list[Any]) -> bool:
     budget = _MOST_OBJECTS
-    for depth in range(_DEEPEST + 1):
-        if _INERT.issuperset(map(type, values)):
-            break
-        level = [value for value in values if type(value) not in _INERT]
-        if depth:
-            level, budget = level[:budget], max(budget - len(level), 0)
+    for _ in range(_DEEPEST):
         if any(map(_runs_code, level)):
             return True
-        values = [part for value in level for part in _parts(value)]
-    return False
+        level = [part for value in level for part in _parts(value) if type(part) not in _INERT]
+        level, budget = level[:budget], max(budget - len(level), 0)
+        if not level:
+            return False
+    return any(map(_runs_code, level))
 
 
 def _runs_code(value: Any) -> bool:
@@ -46,7 +61,7 @@ def _runs_code(value: Any) -> bool:
         return False
     if any("__del__" in class_namespace(base) for base in class_mro(kind)):
         return True
-    references = [] if issubclass(kind, _LASTING) else weakref.getweakrefs(value)
+    references = [] if is_lasting(value) else weakref.getweakrefs(value)
     return any(issubclass(type(ref), weakref.ref) and ref.__callback__ for ref in references)
 
 
@@ -58,7 +73,7 @@ def _parts(value: Any) -> Iterable[Any]:
         if issubclass(kind, base):
             return [*islice(base.__iter__(value), _WIDEST)]
     is_instance = class_flags(kind) & HEAP_TYPE or kind is types.SimpleNamespace
-    if not is_instance or issubclass(kind, _LASTING):
+    if not is_instance or is_lasting(value):
         return ()
     fields = [part for part in gc.get_referents(value) if part is not kind]
     # Whether an instance has a dict, or holds its attributes itself, must make no difference.

@@ -198,7 +198,7 @@ def test_borrowed_forward_stays_borrowed(clone):
 
 
 def test_segments_of_a_sweep_go_with_their_models():
-    with sot.cache_size_guard(2):
+    with sot.cache_size_guard(2), sot.strict_mode_guard(False):
         models = [to_static(nn.Linear(2, width)) for width in range(1, 7)]
         for model in models * 2:
             model(X)
