@@ -122,6 +122,16 @@ class TestFinalizers:
             box = pack(make(log) if has_one else Plain())
             assert wrapped(X, box, log)[0] == 1 + has_one
 
+    def test_deque_is_extended_once(self):
+        def work(box, log):
+            box.extend([1, 2])
+            return list(box), len(log)
+
+        wrapped = to_static(work)
+        for log in ([], [], []):
+            box = deque([0, Noisy(log), 0], 3)
+            assert wrapped(box, log) == ([0, 1, 2], 1)
+
     def test_locals_end_with_their_frame(self):
         def scoped(x, log):
             boxed = [Noisy(log)]  # noqa: F841

@@ -1,5 +1,6 @@
 """Calls in which torch does something that it did not do while the function was traced."""
 
+import inspect
 from unittest import mock
 
 import pytest
@@ -9,6 +10,10 @@ from torch.testing import assert_close
 
 import sot
 from dy2st import to_static
+from sot.executor.pytorch.patches import is_pristine
+from sot.executor.pytorch.tensor_table import operation_of
+from sot.trace.history import History
+from sot.trace.trace import Trace
 
 both_modes = pytest.mark.parametrize("full_graph", [False, True])
 
@@ -174,3 +179,15 @@ def test_context_of_a_custom_function(is_plain):
     wrapped = to_static(lambda x: function.apply(x))
     assert_close([wrapped(torch.ones(1)) for _ in range(3)], [function.apply(torch.ones(1))] * 3)
     assert sot.stats().breaks == (not is_plain)
+
+
+def test_python_method_around_one_of_c():
+    wrapped = to_static(lambda x: x.__pow__(2))
+    assert [wrapped(torch.tensor(3.0)).item() for _ in range(2)] == [9, 9]
+
+
+def test_torchs_own_functions_are_not_taken_for_patches():
+    owners = torch.Tensor, F, torch.functional
+    found = [f for owner in owners for f in vars(owner).values() if inspect.isfunction(f)]
+    trace = Trace(History(), True, list)
+    assert [f for f in found if operation_of(f) and not is_pristine(trace, f)] == []

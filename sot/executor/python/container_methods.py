@@ -203,8 +203,7 @@ def _extend(method: Any, ex: Executor, target: Var, iterable: Var) -> Result:
     if items is None:
         append = ex.trace.constant(method.__objclass__.append)
         return ex.run(polyfills.extend, append, target, iterable)
-    for item in items:
-        sequences.append(ex.trace, target, item)
+    sequences.extend(ex.trace, target, items)
     return NONE
 
 

@@ -186,6 +186,15 @@ def append(trace: Trace, var: Var, item: Var) -> None:
         trace.mutate(base.append, var, item)
 
 
+def extend(trace: Trace, var: Var, items: list[Var]) -> None:
+    if base_of(var) is deque and (bound := _BOUND(var.value)) is not None:
+        # A break for what falls out must come before the first append.
+        everything = [*deque.__iter__(var.value), *[item.value for item in items]]
+        trace.release(*map(literal, everything[: max(len(everything) - bound, 0)]))
+    for item in items:
+        append(trace, var, item)
+
+
 _BOUND = vars(deque)["maxlen"].__get__
 
 

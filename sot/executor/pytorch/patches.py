@@ -16,6 +16,7 @@ from sot.trace.trace import Trace
 from sot.trace.values import Var
 
 _DISPATCH = ("handle_torch_function", "has_torch_function")
+_FUNCTIONAL = ("torch.nn.functional", "torch.functional")
 
 
 def is_pristine(trace: Trace, function: FunctionType) -> bool:
@@ -66,7 +67,7 @@ def _follow(trace: Trace, function: FunctionType, chain: tuple[str, ...]) -> boo
     value = namespace.get(name)
     if value is None and namespace is function.__globals__ or value is function:
         return True  # a builtin, or the name under which it gives itself to an override
-    if value is not None and (not callable(value) or isinstance(value, type)):
+    if name in namespace and (not callable(value) or isinstance(value, type)):
         return True
     return _is_own(trace, find_name(trace, trace.constant(namespace), name), name)
 
@@ -76,16 +77,13 @@ def _is_own(trace: Trace, found: Var | None, name: str) -> bool:
         return True
     value = found.value
     if type(value) is FunctionType:
-        if not str(value.__globals__.get("__name__")).startswith("torch."):
+        home = str(value.__globals__.get("__name__"))
+        if home.partition(".")[0] != "torch":
             return False
         trace.fix(found)
-        is_helper = value.__globals__.get("__name__") in _FUNCTIONAL
-        return not is_helper or is_pristine(trace, value)
+        return home not in _FUNCTIONAL or is_pristine(trace, value)
     operation = operation_of(value)
     if operation is None and type(value) is not BuiltinFunctionType:
         return False
     trace.fix(found)
-    return operation is None or name in operation.name
-
-
-_FUNCTIONAL = ("torch.nn.functional", "torch.functional")
+    return operation is None or name.replace("_", "") in operation.name.replace("_", "")

@@ -182,7 +182,8 @@ def _python_operation(function: types.FunctionType) -> Operation | None:
             break
     if name is None or name in INLINED or name.startswith("_") and not name.startswith("__"):
         return None
-    parameters = inspect.signature(function).parameters
+    wraps_python = type(inspect.unwrap(function)) is types.FunctionType
+    parameters = inspect.signature(function, follow_wrapped=wraps_python).parameters
     others = frozenset(key for key, p in parameters.items() if "Tensor" not in str(p.annotation))
     target = name if owner is torch.Tensor else function
     return describe(target, name, parameters=tuple(parameters), not_tensors=others)
