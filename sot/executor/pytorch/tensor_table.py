@@ -74,6 +74,7 @@ TAKES_SIZES = re.compile("^conv|layer_norm|rms_norm|along_dim")
 VALUE_CHECKED = re.compile(
     "linalg(?!_(vector_|matrix_)?norm)|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"
     "|binary_cross_entropy$|gaussian_nll|quantile|hist|^cov$|ctc_loss|lowrank|one_hot|bincount"
+    "|matrix_power|nuclear_norm|istft|lobpcg"
 )
 
 # These refuse a number that is out of their own range.
@@ -181,7 +182,8 @@ def _python_operation(function: types.FunctionType) -> Operation | None:
             break
     if name is None or name in INLINED or name.startswith("_") and not name.startswith("__"):
         return None
-    parameters = inspect.signature(function).parameters
+    wraps_python = type(inspect.unwrap(function)) is types.FunctionType
+    parameters = inspect.signature(function, follow_wrapped=wraps_python).parameters
     others = frozenset(key for key, p in parameters.items() if "Tensor" not in str(p.annotation))
     target = name if owner is torch.Tensor else function
     return describe(target, name, parameters=tuple(parameters), not_tensors=others)
