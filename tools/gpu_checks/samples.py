@@ -88,6 +88,7 @@ def _the_rest() -> Iterator[Call]:
     yield partial(x.clone().random_, 8)
     yield partial(aten._unsafe_index, x, [x.argmax(0)])
     yield partial(aten._native_batch_norm_legit_no_training, x, None, None, x[0], x[1], 0.1, 1e-5)
+    yield from (partial(test, x > 1) for test in (torch._is_all_true, torch._is_any_true))
     yield partial(torch._assert_async, torch.ones((), device="cuda"))
 
 
