@@ -193,7 +193,7 @@ class OpcodeExecutor:
             if trace.history.rolls(site):
                 frame.rolled |= {head}
         frame.turns += 1
-        waits = frame.turns > MOST_POLLS and trace.graph.size and polls(frame.program, head)
+        waits = frame.turns > MOST_POLLS and trace.graph.size and _awaits_flag(frame)
         if waits or trace.graph.size > LARGEST_UNROLLED:
             frame.rolled |= {head}
         if head in frame.rolled and not self.is_native:
@@ -325,3 +325,8 @@ class OpcodeExecutor:
 
     def _site(self) -> Hashable:
         return tuple([(id(frame.program.code), frame.pc) for frame in self.frames[-4:]])
+
+
+def _awaits_flag(frame: Frame) -> bool:
+    """torch's own loops test only their options, as an optimizer does for each parameter."""
+    return not is_torch_file(frame.program.code.co_filename) and polls(frame.program, frame.pc)

@@ -10,6 +10,7 @@ _TESTS = (Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE, Op.JUMP_IF_NONE, Op.JUMP_IF_NOT_NON
 _READS = (Op.LOAD_ATTR, Op.LOAD_GLOBAL, Op.LOAD_DEREF)
 _NEUTRAL = (Op.LOAD_CONST, Op.PUSH_NULL, Op.NOT, Op.IS, Op.NOP)
 _COMPARISONS = (operator.truth, operator.not_, operator.eq, operator.ne)
+_COMPLAINTS = ("ValueError", "TypeError", "NotImplementedError")
 
 
 def polls(program: Program, head: int) -> bool:
@@ -43,7 +44,8 @@ def _body(program: Program, head: int) -> set[int]:
 
 def _leaves(instruction: Instruction, index: int, body: set[int]) -> bool:
     is_assertion = instruction.op is Op.LOAD_CONST and instruction.arg is AssertionError
-    return index not in body and not is_assertion
+    is_validation = instruction.op is Op.LOAD_GLOBAL and instruction.arg in _COMPLAINTS
+    return index not in body and not is_assertion and not is_validation
 
 
 def _tests_a_flag(program: Program, test: int, stored: set[int]) -> bool:

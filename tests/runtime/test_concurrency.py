@@ -107,6 +107,8 @@ def test_loop_that_waits_for_no_flag_is_one_graph():
     def work(x, state):
         for turn in range(100):
             assert state.ready
+            if not state.ready:
+                raise ValueError("not ready")
             if turn >= state.limit:
                 break
             if state.ready:
@@ -115,6 +117,17 @@ def test_loop_that_waits_for_no_flag_is_one_graph():
 
     assert to_static(work)(X, types.SimpleNamespace(ready=True, limit=80))[0] == 81
     assert sot.stats().breaks == 0
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop, torch.optim.SGD])
+def test_optimizer_of_many_parameters_is_one_graph(kind):
+    weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(40)]
+    for weight in weights:
+        weight.grad = torch.ones(2)
+    optimizer = kind(weights, lr=0.1)
+    optimizer.step()
+    to_static(lambda: optimizer.step())()
+    assert (sot.stats().graphs, sot.stats().breaks) == (1, 0)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
