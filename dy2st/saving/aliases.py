@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from dy2st.saving.values import Rows, unsaveable
-from sot.ir.plan import leaves
 from sot.private_torch import storage_identity, version
 from sot.report import Place
+from sot.trees import leaves
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -30,10 +30,10 @@ from dy2st.saving.values import (
     translated_errors,
     unsaveable,
 )
-from sot.ir.plan import leaves, map_leaves
 from sot.private_torch import exporter, shares_storage, version
 from sot.trace.codegen import Recording
 from sot.trace.symbols import Constant, Node, symbols_in
+from sot.trees import leaves, map_leaves
 from sot.whole.entry import Variant, WholeEntry, WholeSegment
 from sot.whole.errors import OperatorFailed, WholeGraphError
 

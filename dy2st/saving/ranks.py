@@ -14,8 +14,8 @@ from torch.fx import GraphModule, Node
 from dy2st.saving.values import as_tensor
 from sot.ir.checks import check
 from sot.ir.control import Cond, Control
-from sot.ir.plan import leaves
 from sot.private_torch import exporter
+from sot.trees import leaves
 
 _SQUEEZES = frozenset({"squeeze", "squeeze_", "squeeze_copy"})
 _READS = frozenset({"size", "stride", "len"})

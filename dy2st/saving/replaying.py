@@ -17,9 +17,9 @@ from sot.ir.checks import check
 from sot.ir.control import Body, Cond, Control, Read, Require
 from sot.ir.lowering.aten import call_name
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import leaves, map_leaves
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute
 from sot.private_torch import exporter, shares_storage
+from sot.trees import leaves, map_leaves
 from sot.whole.kinds import ListKind, ScalarKind
 
 

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from sot import flags
-from sot.backends import compilers
+from sot import flags, native
+from sot.backends import choice
 from sot.backends.compilers import NamedCompiler
-from sot.backends.fusion import library
-from sot.backends.replay import choice, native
+from sot.backends.regions import ReplayBackend
+from sot.codegen import library
+from sot.drivers.inductor import jobs
+from sot.flags import IrMode
+from sot.ir import lowering
+from sot.ir.control import Run
 from sot.ir.source import blame
 from sot.ir.subgraph import Subgraph, to_function
 
-__all__ = ["Backend", "blame", "resolve", "settle"]
+__all__ = ["Backend", "blame", "build", "is_ours", "resolve", "settle"]
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., tuple[Any, ...]]]
 
@@ -50,9 +54,19 @@ def resolve(spec: str | Backend) -> Backend:
 flags.SOT_BACKEND.verify = resolve
 
 
+def is_ours(backend: Backend) -> bool:
+    """Whether a name stands for it, so that it knows nothing of a whole graph's control nodes."""
+    return isinstance(backend, ReplayBackend | NamedCompiler)
+
+
+def build(module: GraphModule, inputs: list[Any], ir_mode: IrMode, backend: Backend) -> Run:
+    """Return a function that does what the graph does, through `backend`."""
+    return lowering.build(module, inputs, ir_mode, backend)
+
+
 def settle() -> None:
     """Wait for the native runtime, if a graph has asked for it, and for kernels being compiled."""
     if native.loader.wanted:
         native.loader.settle()
     library.shared.settle()
-    compilers.settle()
+    jobs.settle()

@@ -12,14 +12,15 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from sot import private_torch
-from sot.backends.fusion.inductor import jobs, tiers
-from sot.backends.replay import keys, overlaps, partition, rules
+from sot.backends import partition
+from sot.drivers import overlaps
 from sot.ir.checks import CheckFailed
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute, to_function
 from sot.private_torch import Operator
+from sot.record import keys, rules
 from sot.report import note
+from sot.trees import map_leaves, tensors_in
 
 _MOST_COMPILATIONS = 8
 _MOST_SIGHTINGS = 2048
@@ -31,8 +32,6 @@ class NamedCompiler:
     name: str
 
     def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Run:
-        if self.name == "inductor":
-            return tiers.BACKEND(graph_module, inputs)
         subgraph = Subgraph.whole(graph_module)
         eager = {
             node
@@ -171,8 +170,3 @@ def _unpacked(node: Node, result: Any) -> Any:
         for index, item in enumerate(result)
     ]
     return items if isinstance(result, list) else getattr(result, "_make", type(result))(items)
-
-
-def settle() -> None:
-    """Wait for compilations in the background."""
-    jobs.settle()

@@ -20,9 +20,9 @@ from sot.distributed.recording import Recording
 from sot.distributed.tape import FLOATS, Tape, root_of
 from sot.ir.lowering.layouts import Modes, Unlowerable
 from sot.ir.lowering.modules import Run
-from sot.ir.plan import tensors_in
 from sot.ir.subgraph import Subgraph
 from sot.private_torch import Operator, dtensor
+from sot.trees import tensors_in
 
 if TYPE_CHECKING:
     from sot.distributed.program import Program

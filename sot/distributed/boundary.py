@@ -11,9 +11,9 @@ from torch.fx import Node
 from sot import private_torch
 from sot.distributed.tape import Tape, root_of
 from sot.ir.lowering.layouts import Unlowerable, constant_key, is_plain
-from sot.ir.plan import map_leaves
 from sot.private_torch import dtensor
 from sot.private_torch.dtensor import local_of
+from sot.trees import map_leaves
 
 _KEYED = (bool, str, type(None), torch.dtype, torch.device)
 

@@ -208,3 +208,6 @@ def _check_views(tape: Tape, made: list[torch.Tensor]) -> None:
         is_view = type(tensor) is DTensor and private_torch.base_of(tensor) is not tensor
         if is_shared and (is_view or tensor.requires_grad and root.op == "placeholder"):
             raise Unlowerable("gives a view of an input or of another output")
+
+
+build = Program

@@ -8,13 +8,13 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from sot.backends.replay import rules
 from sot.distributed.tape import FLOATS, Tape
 from sot.ir.checks import check
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
 from sot.private_torch import dtensor
+from sot.record import rules
+from sot.trees import leaves, map_leaves, tensors_in
 
 
 def is_operand(value: Any) -> bool:

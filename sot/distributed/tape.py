@@ -15,10 +15,11 @@ from torch.fx import Graph, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sot import private_torch
-from sot.backends.replay import rules
 from sot.ir.lowering.layouts import Layout, Unlowerable, is_plain
-from sot.ir.plan import leaves, map_leaves, tensors_in
+from sot.ops import operator_name
 from sot.private_torch import Operator, dtensor
+from sot.record import rules
+from sot.trees import leaves, map_leaves, tensors_in
 
 aten = torch.ops.aten
 
@@ -169,7 +170,7 @@ def _check(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: An
         names = [argument.name for argument in private_torch.arguments(op)]
         if refusal := rules.kernel_objection(op, dict(zip(names, args, strict=False)) | kwargs):
             raise Unlowerable(f"cannot be recorded ({refusal.reason})")
-        if rules.operator_name(op) in rules.READ_GRAD_MODE:
+        if operator_name(op) in rules.READ_GRAD_MODE:
             raise Unlowerable(f"calls {op}, which depends on grad mode")
     if not all(map(is_plain, tensors_in(result))):
         raise Unlowerable("makes a tensor that is not plain and strided")

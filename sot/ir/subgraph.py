@@ -8,9 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from sot.ir.plan import map_leaves
 from sot.ir.source import FunctionWriter, Name
 from sot.report import Place
+from sot.trees import map_leaves
 
 
 @dataclass(frozen=True, eq=False)

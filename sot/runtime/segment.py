@@ -11,12 +11,10 @@ from typing import Any, Final
 
 import torch
 
-from sot import backends, private_torch
-from sot.backends.replay import native
+from sot import backends, native, private_torch
 from sot.executor import Translation, exceptions
 from sot.executor.pytorch import modes
 from sot.flags import SOT_TIERING, IrMode, Settings
-from sot.ir import lowering
 from sot.ir.checks import CheckFailed
 from sot.report import StrictModeError, counters, note
 from sot.runtime import debugging
@@ -139,13 +137,13 @@ class Segment:
             counters.compiled += 1
             try:
                 if self.recording.graph.is_distributed:
-                    from sot.distributed.program import Program  # slow to import
+                    from sot.distributed import program  # slow to import
 
-                    return Program(module, self.settings.ir_mode, self.backend)
-                return lowering.build(module, inputs, self.settings.ir_mode, self.backend)
+                    return program.build(module, self.settings.ir_mode, self.backend)
+                return backends.build(module, inputs, self.settings.ir_mode, self.backend)
             except Exception as error:
                 self._fault("the backend", error)
-        return lowering.build(module, inputs, IrMode.TORCH, backends.resolve("eager"))
+        return backends.build(module, inputs, IrMode.TORCH, backends.resolve("eager"))
 
     def _fault(self, culprit: str, error: Exception) -> None:
         record = note("fault", "backend", f"{culprit} raised {error!r}", self.place)

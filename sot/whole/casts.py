@@ -11,11 +11,11 @@ from sot.executor.python.pure import NotPlain
 from sot.executor.pytorch import modes, tensors
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.ir.control import Read
-from sot.ir.plan import map_leaves, tensors_in
 from sot.trace.graph import FIXED
 from sot.trace.symbols import Node
 from sot.trace.trace import tree_of
 from sot.trace.values import SCALARS, TENSORS, Var, literal
+from sot.trees import map_leaves, tensors_in
 from sot.whole import polyfills
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor

@@ -12,11 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from sot import backends, instructions
-from sot.backends.compilers import NamedCompiler
-from sot.backends.replay.layer import ReplayBackend
 from sot.executor import Translation, exceptions
 from sot.flags import SOT_TIERING, IrMode, Settings, settings
-from sot.ir import control, lowering
+from sot.ir import control
 from sot.report import counters, note
 from sot.runtime import cache
 from sot.runtime.cache import Root
@@ -47,8 +45,7 @@ class WholeSegment(Segment):
         """The Python state that a call changes."""
 
     def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
-        is_ours = isinstance(self.backend, ReplayBackend | NamedCompiler)
-        splits = is_ours or self.settings.ir_mode is not IrMode.TORCH
+        splits = backends.is_ours(self.backend) or self.settings.ir_mode is not IrMode.TORCH
         if not splits or not any(isinstance(n.target, control.HostNode) for n in source.nodes):
             return super()._build(source, inputs)
         counters.compiled += 1
@@ -62,7 +59,7 @@ class WholeSegment(Segment):
 
     def _compile(self, module: GraphModule, inputs: list[Any]) -> control.Run:
         try:
-            return lowering.build(module, inputs, self.settings.ir_mode, self.backend)
+            return backends.build(module, inputs, self.settings.ir_mode, self.backend)
         except Exception as error:
             self._fault("the backend", error)
         return backends.resolve("eager")(module, inputs)

@@ -16,9 +16,9 @@ from sot import private_torch
 from sot.executor.pytorch import modes
 from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_table import Operation
-from sot.ir.plan import map_leaves, tensors_in
 from sot.private_torch import FAKE_TENSOR_LOGGER
 from sot.trace.values import Var
+from sot.trees import map_leaves, tensors_in
 from sot.whole import changes
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.stand_ins import is_older

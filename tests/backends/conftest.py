@@ -4,10 +4,9 @@ import pytest
 import torch
 from cpu_double import CpuDouble
 
-from sot import backends, flags, report
-from sot.backends.replay import native
-from sot.backends.replay.graphs import GraphDriver
-from sot.backends.replay.layer import ReplayBackend
+from sot import backends, flags, native, report
+from sot.backends.regions import ReplayBackend
+from sot.drivers.graphs import GraphDriver
 
 
 @pytest.fixture(autouse=True)

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 import torch
 
 from sot import private_torch
-from sot.backends.replay import graph_rules
-from sot.backends.replay.cuda_capture import generators_of
-from sot.backends.replay.graphs import CaptureFailed
-from sot.backends.replay.pools import Pool
-from sot.backends.replay.python_replay import kernel_function
-from sot.ir.plan import map_leaves, tensors_in
+from sot.drivers import graph_rules
+from sot.drivers.cuda_capture import generators_of
+from sot.drivers.graphs import CaptureFailed
+from sot.drivers.pools import Pool
+from sot.drivers.python_replay import kernel_function
+from sot.trees import map_leaves, tensors_in
 
 _ONLY_ON_A_CPU = """mkldnn_rnn_layer mkldnn_rnn_layer_backward
     _scaled_dot_product_flash_attention_for_cpu

@@ -7,8 +7,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from sot import flags, report
-from sot.ir.plan import leaves
 from sot.report import Place
+from sot.trees import leaves
 
 _tracers = []
 

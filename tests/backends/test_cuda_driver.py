@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from hand_graphs import assert_identical, codes, compare, graph_of, hot, layer, randn, replays
 
-from sot import report
-from sot.backends.replay import cuda, cuda_capture, cuda_runtime, graph_rules, native
+from sot import native, report
+from sot.drivers import cuda, cuda_capture, cuda_runtime, graph_rules
 
 pytestmark = pytest.mark.gpu
 

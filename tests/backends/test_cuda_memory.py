@@ -9,7 +9,7 @@ import torch
 from hand_graphs import codes, graph_of, hot, layer, randn, replays
 
 from sot import OpcodeExecutorCache, flags
-from sot.backends.replay import budget, cuda, cuda_memory
+from sot.drivers import budget, cuda, cuda_memory
 from sot.private_torch.cuda import segments
 
 pytestmark = pytest.mark.gpu

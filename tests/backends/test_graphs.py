@@ -6,8 +6,8 @@ import pytest
 import torch
 from hand_graphs import assert_identical, codes, compare, graph_of, layer, replays
 
-from sot.backends.replay.graphs import CaptureFailed, GraphDriver
-from sot.backends.replay.layer import ReplayBackend
+from sot.backends.regions import ReplayBackend
+from sot.drivers.graphs import CaptureFailed, GraphDriver
 
 
 def test_the_double_has_the_hazards(double):

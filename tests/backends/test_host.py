@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from hand_graphs import call, compare, graph_of, layer, replays
 
 from sot import backends
-from sot.backends.replay import host_program
-from sot.backends.replay.host import HostDriver
-from sot.backends.replay.recorder import Recorder
+from sot.drivers import host_program
+from sot.drivers.host import HostDriver
 from sot.ir.subgraph import Subgraph
+from sot.record.recorder import Recorder
 
 
 @pytest.fixture(params=["runtime", "no_runtime"])

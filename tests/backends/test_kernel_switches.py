@@ -9,8 +9,8 @@ import torch
 
 from dy2st import to_static
 from sot import min_graph_size_guard
-from sot.backends.replay import keys
 from sot.private_torch import switches
+from sot.record import keys
 
 C = torch._C
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from hand_graphs import assert_identical, call, codes, compare, graph_of, layer, replays
 
-from sot import backends, flags, report
-from sot.backends.replay import budget, keys, native
-from sot.backends.replay.host import HostDriver, NativeReplay
-from sot.backends.replay.recorder import Recorder
+from sot import backends, flags, native, report
+from sot.drivers import budget
+from sot.drivers.host import HostDriver, NativeReplay
+from sot.record import keys
+from sot.record.recorder import Recorder
 
 
 @pytest.fixture

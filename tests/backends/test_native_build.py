@@ -12,8 +12,8 @@ import pytest
 import torch
 from hand_graphs import codes, compare, layer
 
-from sot import backends, flags
-from sot.backends.replay import builder, native
+from sot import backends, flags, native
+from sot.native import builder
 
 COMPILER = """
 import os, pathlib, sys, time

@@ -9,10 +9,12 @@ from cpu_double import PlainDevice
 from hand_graphs import call, compare
 
 from sot import private_torch, report
-from sot.backends.replay import graph_rules, rules
-from sot.backends.replay.graphs import GraphDriver
-from sot.backends.replay.layer import ReplayBackend
-from sot.backends.replay.python_replay import kernel_function
+from sot.backends.regions import ReplayBackend
+from sot.drivers import graph_rules
+from sot.drivers.graphs import GraphDriver
+from sot.drivers.python_replay import kernel_function
+from sot.ops import operator_name
+from sot.record import rules
 
 
 class MetaDevice(PlainDevice, private_torch.Interceptor):
@@ -27,7 +29,7 @@ class MetaDevice(PlainDevice, private_torch.Interceptor):
 
     def intercept(self, op, args, kwargs):
         if not op.is_view:
-            self.captured[-1].append(rules.operator_name(op))
+            self.captured[-1].append(operator_name(op))
         return op(*args, **kwargs)
 
     def capture(self, plan, tensors, numbers, pool):

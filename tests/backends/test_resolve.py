@@ -17,7 +17,9 @@ def test_a_name_gives_the_same_backend_each_time():
 
 @pytest.mark.parametrize("spec", ["fast", 3, None, []])
 def test_an_unknown_backend_lists_the_names(spec):
-    with pytest.raises(ValueError, match="auto, hostgraph, cudagraph, eager, .*inductor"):
+    with pytest.raises(
+        ValueError, match="auto, hostgraph, cudagraph, inductor, eager, .*aot_eager"
+    ):
         backends.resolve(spec)
 
 

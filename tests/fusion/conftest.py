@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from sot import report
-from sot.backends.replay import native
+from sot import native, report
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,14 @@
 import torch
 from torch import fx
 
-from sot.backends.fusion import library, upgrade
-from sot.backends.replay import native
-from sot.backends.replay.host import HostDriver
-from sot.backends.replay.host_program import Launch, Product
-from sot.backends.replay.tape import Tape
-from sot.ir.plan import Output, leaves
+from sot import native
+from sot.codegen import library
+from sot.codegen.work import Launch, Product
+from sot.drivers import upgrade
+from sot.drivers.host import HostDriver
+from sot.ir.plan import Output
+from sot.record.tape import Tape
+from sot.trees import leaves
 
 
 def record(function, inputs):

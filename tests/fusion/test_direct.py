@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from fused import Fused
 
-from sot.backends.replay import native
+from sot import native
 
 aten = torch.ops.aten
 CLOSE = {"rtol": 1e-5, "atol": 2e-5}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from fused import Fused
 
-from sot.backends.fusion import pointwise, rows
+from sot.codegen import pointwise, rows
 
 aten = torch.ops.aten
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 0.3, -7.5, 95.0, -110.0]

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 
 import sot
 from dy2st import to_static
-from sot.backends.fusion import upgrade
-from sot.backends.fusion.inductor import jobs, tiers, worker
-from sot.backends.replay.graphs import GraphDriver
-from sot.backends.replay.layer import ReplayBackend
+from sot.backends.regions import ReplayBackend
+from sot.drivers import upgrade
+from sot.drivers.graphs import GraphDriver
+from sot.drivers.inductor import jobs, tiers, worker
 from sot.ir.plan import View
 
 

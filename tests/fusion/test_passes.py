@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from fused import record
 
-from sot.backends.fusion import passes
-from sot.backends.replay.python_replay import PythonReplay
+from sot.drivers.python_replay import PythonReplay
+from sot.rewrites import passes
 
 
 def overwritten_source(x):

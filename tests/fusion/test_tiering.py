@@ -5,7 +5,7 @@ import torch
 
 import sot
 from dy2st import to_static
-from sot.backends.fusion import library
+from sot.codegen import library
 
 
 @pytest.fixture(autouse=True)

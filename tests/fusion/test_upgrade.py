@@ -8,7 +8,8 @@ import torch
 
 import sot
 from dy2st import to_static
-from sot.backends.fusion import library, upgrade
+from sot.codegen import library
+from sot.drivers import upgrade
 
 
 @pytest.fixture(autouse=True)

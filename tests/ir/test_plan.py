@@ -2,7 +2,8 @@ from collections import namedtuple
 
 import torch
 
-from sot.ir.plan import Buffer, Kernel, Plan, View, leaves, map_leaves
+from sot.ir.plan import Buffer, Kernel, Plan, View
+from sot.trees import leaves, map_leaves
 
 
 def test_a_views_end():

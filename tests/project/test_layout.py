@@ -12,9 +12,10 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted([*ROOT.glob("sot/**/*.py"), *ROOT.glob("dy2st/**/*.py")])
 
 # A module may import its own layer and those before it.
-COMMON = "sot.report sot.flags sot.writing sot.disk_cache sot.private_torch sot.ir".split()
-TRACER = ["sot.instructions", "sot.trace", "sot.executor", "sot.psdb"]
-LAYERS = [*COMMON, "sot.backends", "sot.distributed", *TRACER, "sot.runtime", "sot.whole", "dy2st"]
+COMMON = "report flags writing disk_cache private_torch trees refusals native ops ir".split()
+BACK_END = "record rewrites codegen drivers backends distributed".split()
+TRACER = "instructions trace executor psdb".split()
+LAYERS = [*[f"sot.{name}" for name in (*COMMON, *BACK_END, *TRACER, "runtime", "whole")], "dy2st"]
 
 
 def layer_of(module):
@@ -36,7 +37,7 @@ def test_imports_point_one_way():
         assert own or path == ROOT / "sot/__init__.py", f"{path} belongs to no layer"
         for used in filter(None, map(layer_of, imports(path) if own else ())):
             is_upward = LAYERS.index(used) > LAYERS.index(own)
-            if is_upward or own in TRACER and used == "sot.backends":
+            if is_upward or own[4:] in TRACER and used[4:] in BACK_END:
                 wrong.append(f"{path.relative_to(ROOT)} imports {used}")
     assert not wrong
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import sot
 from dy2st import to_static
-from sot.backends.replay import native
+from sot import native
 from sot.runtime.native_guards import table_of
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import sot
 from dy2st import to_static
 from dy2st.testing import Arguments, assert_same_as_eager, test_legacy_and_pir_exe_and_pir_api
-from sot.backends.fusion import library
+from sot.codegen import library
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import sot
-from sot import flags
-from sot.backends.replay import native
-from sot.backends.replay.graphs import GraphDriver
-from sot.backends.replay.layer import ReplayBackend
+from sot import flags, native
+from sot.backends.regions import ReplayBackend
+from sot.drivers.graphs import GraphDriver
 
 sys.path.append(str(Path(__file__).parents[1] / "backends"))
 from cpu_double import CpuDouble

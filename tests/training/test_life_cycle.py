@@ -9,8 +9,8 @@ import torch
 from hand_graphs import codes, graph_of, replays
 from torch.autograd import grad
 
-from sot import backends
-from sot.backends.replay import budget, native
+from sot import backends, native
+from sot.drivers import budget
 
 
 def chain(x, w, layers=8):

@@ -8,10 +8,11 @@ import torch
 from training_scenarios import SCENARIOS, check
 
 from sot import private_torch
-from sot.backends.replay import graph_rules, graphs, pairs, recorder, rules
-from sot.backends.replay.bindings import Bindings
-from sot.backends.replay.pools import Pool
+from sot.drivers import graph_rules, graphs
+from sot.drivers.bindings import Bindings
+from sot.drivers.pools import Pool
 from sot.ir.subgraph import to_function
+from sot.record import pairs, recorder, rules
 
 BUGS = {}
 

@@ -12,9 +12,9 @@ from training_scenarios import batch, check, grads, mlp, scenario
 
 import sot
 from dy2st import to_static
-from sot.backends.replay.graphs import GraphDriver
-from sot.backends.replay.layer import ReplayBackend
-from sot.backends.replay.recorder import Recorder
+from sot.backends.regions import ReplayBackend
+from sot.drivers.graphs import GraphDriver
+from sot.record.recorder import Recorder
 
 WARM_UP, HOT = 6, 4
 

@@ -21,9 +21,10 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sot import backends, private_torch, report
-from sot.backends.replay import graph_rules, native, rules
-from sot.backends.replay.recorder import recording_modes
+from sot import backends, native, private_torch, report
+from sot.drivers import graph_rules
+from sot.record import rules
+from sot.record.recorder import recording_modes
 
 from .rig import is_simulated
 

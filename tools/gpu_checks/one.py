@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 import torch
 
 import sot
-from sot.backends.replay import native
+from sot import native
 
 from . import inference, operators, process, training  # noqa: F401 - they register their checks
 from .rig import CHECKS, Rig, Skipped

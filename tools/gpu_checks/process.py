@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 import sot
-from sot.backends.replay import graph_rules, native
+from sot import native
+from sot.drivers import graph_rules
 
 from .rig import Rig, Skipped, Wrap, check, gradients, is_simulated
 

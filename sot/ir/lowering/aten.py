@@ -12,8 +12,8 @@ from sot import private_torch
 from sot.ir import prims
 from sot.ir.lowering import fragments, nodes
 from sot.ir.lowering.layouts import Layout, Modes, Unlowerable
-from sot.ir.plan import leaves, map_leaves
 from sot.ir.subgraph import Subgraph, arguments_of, substitute
+from sot.trees import leaves, map_leaves
 
 # These change or read how a tensor stands to autograd or to its memory, and no operator shows it.
 _UNSEEN = frozenset(

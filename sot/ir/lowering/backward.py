@@ -12,8 +12,8 @@ from sot.ir.lowering import fragments, nodes
 from sot.ir.lowering.blocks import Block, differentiable
 from sot.ir.lowering.layouts import Layout, Modes
 from sot.ir.lowering.saving import Unit, inputs_of, stops_except
-from sot.ir.plan import leaves
 from sot.ir.prims.registry import apply_rule
+from sot.trees import leaves
 
 aten = torch.ops.aten
 

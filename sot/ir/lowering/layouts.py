@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from sot import private_torch
-from sot.ir.plan import leaves, tensors_in
 from sot.private_torch.switches import kernel_switches
+from sot.trees import leaves, tensors_in
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _TENSORS = (torch.Tensor, torch.nn.Parameter)

@@ -19,9 +19,9 @@ from sot.ir.lowering.modules import Backend, Compiled, Run, to_module
 from sot.ir.lowering.saving import reads
 from sot.ir.lowering.training import BlockPlan, Trainer
 from sot.ir.lowering.writes import detach_writes, resolve_writes
-from sot.ir.plan import map_leaves
 from sot.ir.prims.registry import RULES, Rule
 from sot.ir.subgraph import Subgraph, to_function
+from sot.trees import map_leaves
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch.fx import Graph, Node
 from sot import private_torch
 from sot.ir.lowering import nodes, strides
 from sot.ir.lowering.layouts import Layout, Unlowerable, is_strided
-from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
+from sot.trees import leaves, map_leaves, tensors_in
 
 aten = torch.ops.aten
 

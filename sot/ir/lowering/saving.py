@@ -10,10 +10,10 @@ from torch.fx.node import map_arg
 from sot import private_torch
 from sot.ir.lowering import fragments, nodes
 from sot.ir.lowering.layouts import Modes, Unlowerable
-from sot.ir.plan import tensors_in
 from sot.ir.prims.derivative import all_arguments, derivative, requests
 from sot.ir.prims.registry import Rule, apply_rule
 from sot.private_torch import Operator
+from sot.trees import tensors_in
 
 
 @dataclass(eq=False)

@@ -10,8 +10,8 @@ import torch
 
 from sot import private_torch
 from sot.ir.lowering.layouts import Layout
-from sot.ir.plan import leaves, map_leaves, tensors_in
 from sot.private_torch import Operator
+from sot.trees import leaves, map_leaves, tensors_in
 
 _INDICES = (torch.int32, torch.int64)
 _TAKE_INDEX_ZERO = (torch.ops.aten.nll_loss2d_forward.default,)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.ir.plan import map_leaves
 from sot.private_torch import Operator
+from sot.trees import map_leaves
 
 Gradient = torch.Tensor | list[torch.Tensor | None] | None
 Stops = Sequence[bool | Sequence[bool]]

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.ir.plan import tensors_in
 from sot.ir.prims.derivative import Gradient, Stops, all_arguments, derivative, requests
 from sot.private_torch import Operator
+from sot.trees import tensors_in
 
 Formula = Callable[..., torch.Tensor | None]
 

@@ -1,0 +1,48 @@
+"""Which driver each of the replaying backends uses for a call's tensors."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from sot.backends.regions import ReplayBackend
+from sot.drivers import cuda, cuda_runtime
+from sot.drivers.driver import Driver
+from sot.drivers.graphs import GraphDriver
+from sot.drivers.host import HostDriver
+from sot.drivers.inductor.tiers import TieredDriver
+from sot.refusals import Refusal
+
+_HOST = HostDriver()
+
+
+def _host(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    if tensors and not any(tensor.is_cpu for tensor in tensors):
+        return Refusal("device", f"no input is on the CPU, but on {tensors[0].device}")
+    return _HOST
+
+
+def _cuda(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            if not cuda_runtime.is_present() or torch.cuda.get_allocator_backend() != "native":
+                return Refusal("device", "graphs need NVIDIA's CUDA and torch's own allocator")
+            return GraphDriver(cuda.device(tensor.device.index))
+    return Refusal("device", "no input is on a CUDA device")
+
+
+def _by_device(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    return _cuda(tensors) if any(tensor.is_cuda for tensor in tensors) else _host(tensors)
+
+
+def _tiered(tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+    driver = _by_device(tensors)
+    return driver if isinstance(driver, Refusal) else cast(Driver, TieredDriver(driver))
+
+
+BACKENDS = {
+    "auto": ReplayBackend(_by_device, forced=False),
+    "hostgraph": ReplayBackend(_host, forced=True),
+    "cudagraph": ReplayBackend(_cuda, forced=True),
+    "inductor": ReplayBackend(_tiered, forced=False),
+}

@@ -1,1 +1,0 @@
-"""The replay layer and its drivers. `docs/replay.md` gives the tour."""

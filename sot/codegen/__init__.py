@@ -1,0 +1,1 @@
+"""Turning a plan's kernels into fused loops, and those into machine code."""

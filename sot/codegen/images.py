@@ -1,0 +1,112 @@
+"""Loops for batch norm and max pooling, so that they fuse with the activations around them."""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sot.codegen.loops import Builder, Loop, Memory, Unfusable
+from sot.codegen.rows import row_centre, row_mean
+from sot.ir.plan import Kernel, View
+
+_FLOAT = torch.float32
+_LARGEST_WINDOW = 9
+
+
+def batch_norm(kernel: Kernel, memory: Memory) -> list[Loop]:
+    given, (target, saved_mean, saved_scale) = kernel.arguments, kernel.results
+    source = memory.view(given["input"])
+    if target is None or len(source.size) < 3:
+        raise Unfusable
+
+    def by_channel(operand: Any) -> View | None:
+        if operand is None:
+            return None
+        view, ones = memory.view(operand), [1] * (len(source.size) - 2)
+        if memory.dtype(view) != _FLOAT or memory.dtype(source) != _FLOAT or len(view.size) != 1:
+            raise Unfusable
+        return replace(view, size=(*view.size, *ones), stride=(*view.stride, *ones))
+
+    running = [by_channel(given[name]) for name in ("running_mean", "running_var")]
+    loop, loops = Builder(memory, target), []
+    if given["training"]:
+        saved = [by_channel(view) for view in (saved_mean, saved_scale)]
+        loops = _statistics(memory, source, given, [*saved, *running])
+        mean, scale = map(loop.read, saved)
+    else:
+        spread = loop.read(running[1]), loop.read(given["eps"], _FLOAT)
+        mean, scale = loop.read(running[0]), loop.compute("1 / SQRT({0} + {1})", _FLOAT, *spread)
+    result = loop.compute("({0} - {1}) * {2}", _FLOAT, loop.read(source), mean, scale)
+    for text, name in (("{0} * {1}", "weight"), ("{0} + {1}", "bias")):
+        if operand := by_channel(given[name]):
+            result = loop.compute(text, _FLOAT, result, loop.read(operand))
+    loop.store(target, result)
+    return [*loops, loop.loop]
+
+
+def _statistics(
+    memory: Memory, source: View, given: dict[str, Any], targets: list[View | None]
+) -> list[Loop]:
+    """The moments of each plane, and then those of each channel from its planes'."""
+    saved_mean, saved_scale, *running = targets
+    if saved_mean is None or saved_scale is None:
+        raise Unfusable
+    plane = range(2, len(source.size))
+    means, variances = (memory.temporary((*source.size[:2], *[1] * len(plane))) for _ in range(2))
+    planes = Builder(memory, source, plane)
+    value = planes.read(source)
+    planes.store(means, mean := row_centre(planes, value))
+    squares = planes.compute("({0} - {1}) * ({0} - {1})", _FLOAT, value, mean)
+    planes.store(variances, row_mean(planes, squares))
+
+    loop = Builder(memory, means, [0])
+    value = loop.read(means)
+    loop.store(saved_mean, mean := row_centre(loop, value))
+    squares = loop.compute(
+        "{2} + ({0} - {1}) * ({0} - {1})", _FLOAT, value, mean, loop.read(variances)
+    )
+    variance, eps = row_mean(loop, squares), loop.read(given["eps"], _FLOAT)
+    loop.store(saved_scale, loop.compute("1 / SQRT({0} + {1})", _FLOAT, variance, eps))
+    count = math.prod(source.size) // source.size[1]
+    unbiased = loop.compute("{0} * {1}", _FLOAT, variance, loop.read(count / (count - 1), _FLOAT))
+    for target, new in zip(running, (mean, unbiased), strict=True):
+        if target is not None:
+            terms = loop.read(given["momentum"], _FLOAT), new, loop.read(target)
+            loop.store(target, loop.compute("{0} * {1} + (1 - {0}) * {2}", _FLOAT, *terms))
+    return [planes.loop, loop.loop]
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def max_pool(kernel: Kernel, memory: Memory) -> list[Loop]:
+    given, (maxima, indices) = kernel.arguments, kernel.results
+    source, window = memory.view(given["self"]), _pair(given["kernel_size"])
+    down, across = _pair(given.get("stride") or window)
+    plain = _pair(given.get("padding", 0)) == (0, 0) and _pair(given.get("dilation", 1)) == (1, 1)
+    if not plain or given.get("ceil_mode") or math.prod(window) > _LARGEST_WINDOW:
+        raise Unfusable
+    if maxima is None or indices is None or math.prod(source.size[-2:]) >= 1 << 31:
+        raise Unfusable
+    *outer, row_stride, column_stride = source.stride
+    strides, width = (*outer, row_stride * down, column_stride * across), source.size[-1]
+    loop = Builder(memory, maxima)
+    best = place = None
+    for row, column in itertools.product(*map(range, window)):
+        offset = source.offset + row * row_stride + column * column_stride
+        value = loop.read(View(source.buffer, maxima.size, strides, offset))
+        here = loop.read(row * width + column, torch.int32)
+        if best is not None and place is not None:
+            wins = loop.compute("({0} > {1}) | ({0} != {0})", torch.bool, value, best)
+            value = loop.compute("{0} ? {1} : {2}", loop.dtype(value), wins, value, best)
+            here = loop.compute("{0} ? {1} : {2}", torch.int32, wins, here, place)
+        best, place = value, here
+    assert best is not None and place is not None
+    rows, columns = (torch.arange(n, dtype=torch.int32, device="cpu") for n in maxima.size[-2:])
+    corners = loop.read(rows[:, None] * (down * width)), loop.read(columns * across)
+    loop.store(maxima, best)
+    loop.store(indices, loop.compute("{0} + {1} + {2}", torch.int32, place, *corners))
+    return [loop.loop]

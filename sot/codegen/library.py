@@ -1,0 +1,143 @@
+"""Compile loops in the background, and keep them on disk by their text and the processor.
+
+One compiler runs at a time, on all the loops that have been asked for since the last one began.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import threading
+import time
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from sot import disk_cache, flags, native
+from sot.native import builder
+from sot.report import note
+
+_PRELUDE = Path(__file__).with_name("prelude.h")
+_POLL_SECONDS = 0.01
+# None of these options lets the compiler change a result, NaN or a signed zero.
+_OPTIONS = (
+    *("-x", "c", "-std=gnu11", "-O2", "-shared", "-fPIC", "-nostdlib", "-pipe", "-w"),
+    *("-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
+    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
+)
+
+
+@cache
+def _identity() -> str:
+    """What, besides its text, a compiled loop depends on."""
+    try:
+        with open("/proc/cpuinfo") as file:
+            lines = file.read(1 << 14).partition("\n\n")[0].splitlines()
+        wanted = ("model name", "flags", "Features", "CPU part")
+        processor = [line for line in lines if line.startswith(wanted)]
+    except OSError:
+        processor = [platform.node()]  # A cache that machines share must not mix their code.
+    text = repr((platform.machine(), processor, _OPTIONS, _PRELUDE.read_text()))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _name(code: str) -> str:
+    return "loop_" + hashlib.sha256((_identity() + code).encode()).hexdigest()[:24]
+
+
+class Library:
+    """The loops that this process has loaded or is waiting for, by their text."""
+
+    def __init__(self) -> None:
+        self.addresses: dict[str, int] = {}
+        self.failed = False
+        self._waiting: dict[str, None] = {}
+        self._build: tuple[native.Build, list[str]] | None = None
+        self._loaded: dict[tuple[int, int], ctypes.CDLL] = {}
+        self._next_poll = 0.0
+        self._has_pruned = False
+        self._mutex = threading.Lock()
+
+    def request(self, codes: Iterable[str]) -> None:
+        self._waiting.update(dict.fromkeys(code for code in codes if code not in self.addresses))
+        self._next_poll = 0.0
+
+    def poll(self) -> None:
+        """Load what has been compiled, and start on what has not. It never waits."""
+        due = self._waiting and not self.failed and time.monotonic() >= self._next_poll
+        if due and self._mutex.acquire(blocking=False):
+            try:
+                self._advance()
+            except (native.Unavailable, OSError, ValueError) as error:
+                self.failed = True
+                reason = f"loops cannot be compiled, so kernels are not fused: {error}"
+                note("refusal", "no-fusion", reason)
+                native.warn(reason)
+            finally:
+                self._next_poll = time.monotonic() + _POLL_SECONDS
+                self._mutex.release()
+
+    def settle(self) -> None:
+        self.poll()
+        while self._waiting and not self.failed:
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+
+    def after_fork(self) -> None:
+        self._mutex = threading.Lock()
+
+    def _advance(self) -> None:
+        while self._waiting:
+            if self._build is None:
+                folder = flags.SOT_CACHE_DIR.get().absolute() / "loops"
+                codes = [c for c in list(self._waiting) if not self._load(c, folder / _name(c))]
+                if not codes:
+                    continue
+                if not self._has_pruned:  # Once, since it reads the whole folder.
+                    self._has_pruned = True
+                    disk_cache.prune()
+                self._build = _prepare(codes, folder), codes
+            build, codes = self._build
+            if not build.advance():
+                return
+            self._build = None
+            for code in codes:
+                if not self._load(code, build.library):
+                    raise native.Unavailable(f"{build.library} cannot be loaded")
+                _link(build.library.with_name(_name(code)), build.library)
+
+    def _load(self, code: str, path: Path) -> bool:
+        disk_cache.require_private(path)
+        try:
+            status = path.stat()
+            file = status.st_ino, status.st_mtime_ns
+            if file not in self._loaded:
+                if not builder.is_intact(path):
+                    return False
+                self._loaded[file] = ctypes.CDLL(str(path.resolve()))
+            function = self._loaded[file][_name(code)]
+        except (AttributeError, OSError):
+            return False
+        self.addresses[code] = ctypes.cast(function, ctypes.c_void_p).value or 0
+        self._waiting.pop(code, None)
+        return True
+
+
+def _prepare(codes: list[str], folder: Path) -> native.Build:
+    functions = [f"LOOP({_name(code)}) {{\n{code}\n}}\n" for code in sorted(codes)]
+    text = "\n".join([_PRELUDE.read_text(), *functions])
+    source = folder / f"loops-{hashlib.sha256(text.encode()).hexdigest()[:16]}.c"
+    return native.Build(source.with_suffix(".so"), [*_OPTIONS, str(source), "-lm"], (source, text))
+
+
+def _link(link: Path, library: Path) -> None:
+    """Let a later process find one loop, whichever others it needs."""
+    with contextlib.suppress(OSError):
+        link.unlink(missing_ok=True)
+        link.symlink_to(library.name)
+
+
+shared = Library()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: shared.after_fork())

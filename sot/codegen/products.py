@@ -1,0 +1,66 @@
+"""Choose the matrix products that `csrc/products.h` computes faster than a call into torch."""
+
+import torch
+
+from sot import native
+from sot.codegen.loops import Memory, Unfusable
+from sot.codegen.work import Product
+from sot.ir.plan import Kernel, View
+from sot.ops import operator_name
+
+FACTORS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+}
+_FEW_ROWS = 16
+"""With so few rows, reading the weights once is most of the work, and packing them cannot pay."""
+_DEEP, _DEEP_ELEMENTS = 256, 32 << 10
+"""A deep dot product spends little on adding up its lanes, and pays while its rows stay cached."""
+# Multiply-adds below which a call's overhead matters more than its blocking.
+_SMALL_BY_ROWS, _SMALL_BY_DOTS, _SMALL_BY_ELEMENTS = 1 << 19, 1 << 15, 1 << 10
+
+
+def lower(kernel: Kernel, memory: Memory) -> Product:
+    factors, given = FACTORS[operator_name(kernel.op)], kernel.arguments
+    if kernel.writes or not given.keys() <= {"self", *factors} or kernel.results[0] is None:
+        raise Unfusable
+    names = factors if "self" in factors else (*factors, "self")
+    return product(memory, kernel.results[0], *[memory.view(given[name]) for name in names])
+
+
+def product(memory: Memory, *views: View) -> Product:
+    """The views are the result, the two factors and, optionally, a bias."""
+    runtime = native.runtime()
+    if runtime is None or not runtime.can_multiply():
+        raise Unfusable
+    if any(memory.dtype(view) != torch.float32 or 0 in view.size for view in views):
+        raise Unfusable
+    batch, rows, columns = (1, *views[0].size)[-3:]
+    depth, strides = views[1].size[-1], [_strides(view) for view in views]
+    # These routines use vectors of eight. Where BLAS has sixteen, they keep only the least work.
+    outpaced = runtime.is_blas_wide()
+    weight = 4 if outpaced else 1
+    few, work = rows * weight <= _FEW_ROWS, rows * columns * depth * weight
+    if strides[1][2] == strides[2][1] == 1:
+        deep = not outpaced and depth >= _DEEP and rows * depth <= _DEEP_ELEMENTS
+        pays = few or deep or work <= _SMALL_BY_DOTS
+    elif columns == 1 or strides[2][2] == 1:
+        pays = (few and rows > 1 and not outpaced) or work <= _SMALL_BY_ROWS
+    else:
+        pays = work <= _SMALL_BY_ELEMENTS
+    if not pays or any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):
+        raise Unfusable
+    return Product(
+        buffers=[view.buffer for view in views],
+        offsets=[view.offset * 4 for view in views],
+        sizes=[batch, rows, columns, depth],
+        strides=[stride for own in strides for stride in own],
+    )
+
+
+def _strides(view: View) -> list[int]:
+    """Along the batch, the rows and the columns, with 0 wherever the view is broadcast."""
+    own = [stride if size > 1 else 0 for size, stride in zip(view.size, view.stride, strict=True)]
+    return [0, 0, 0, *own][-3:]

@@ -1,0 +1,85 @@
+"""The kinds of work that the native runtime does. `csrc/direct.h` reads their fields by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sot import private_torch
+from sot.ir.plan import Kernel, Slot, View
+
+
+@dataclass(slots=True)
+class Boxed:
+    """A call through torch's dispatcher."""
+
+    name: str
+    overload: str
+    arguments: dict[str, Any]
+    adopted: list[View | None]
+    """Results that the kernel allocates, and that later steps read where they are."""
+    grad_mode: bool
+
+
+@dataclass(slots=True)
+class Launch:
+    """A call of a generated loop. Offsets and strides are in bytes."""
+
+    code: str
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    """Innermost first, two or more."""
+    strides: list[int]
+    """Those of all operands for the first size, then for the second, and so on."""
+    numbers: list[int | float | Slot]
+    divisible: int
+    """What threads may share out: 0 for nothing, 1 for rows, 2 for the elements of a row too."""
+    written: list[int]
+    address: int = 0
+
+
+@dataclass(slots=True)
+class Product:
+    """A product by `csrc/products.h`. The operands are the result, two factors and any bias."""
+
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    """The batch, the rows, the columns and the depth."""
+    strides: list[int]
+    """Three for each operand, in elements."""
+
+
+@dataclass(slots=True)
+class Move:
+    """A gather or a scatter. The operands are the target, the source and the int64 indices."""
+
+    kernel: Kernel
+    buffers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+    strides: list[int]
+    """As for a launch."""
+    kind: int
+    """0 gathers, 1 scatters, and 2 scatters floats by adding."""
+    itemsize: int
+    limit: int
+    step: int
+    """The bytes that each unit of an index stands for."""
+    wraps: bool
+    """Whether negative indices count from the end."""
+
+    @property
+    def original(self) -> Boxed:
+        """What raises the error, when an index is out of range."""
+        return Boxed(
+            *private_torch.qualified_name(self.kernel.op), self.kernel.arguments, [], False
+        )
+
+
+Work = Kernel | Launch | Product | Move
+
+
+def touched(item: Work) -> dict[int, None]:
+    if not isinstance(item, Kernel):
+        return dict.fromkeys(item.buffers)
+    return {view.buffer: None for view in (*item.operands(), *item.results) if view}

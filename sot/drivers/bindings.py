@@ -1,0 +1,199 @@
+"""Which inputs a device graph reads in place, and which each call copies to a fixed address."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from sot import private_torch
+from sot.drivers import graph_rules
+from sot.drivers.pools import is_in_a_pool
+from sot.ir.plan import Plan, View
+from sot.refusals import Refusal, Refused, Unreplayable
+
+Tensors = Sequence[torch.Tensor]
+Addresses = tuple[int, ...]
+
+BYTES_PER_LAUNCH = 1 << 20
+"""Copying this much takes about as long as a launch."""
+_ALIGNMENT = 16
+_FOREACH_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int32, torch.int64),
+)
+_FREED_BEFORE_COPYING = 2
+_MOST_ADDRESSES = 256
+_MOST_ADDRESSES_OF_DATA = 4
+"""A small tensor that is no parameter and has come at more addresses is data, not a weight."""
+
+
+class Part(NamedTuple):
+    """What a plan writes of the input tensor at this position."""
+
+    position: int
+    view: View | None
+    """Its offset counts from the tensor's. None stands for all of it."""
+
+    def of(self, tensors: Tensors | Mapping[int, torch.Tensor]) -> torch.Tensor:
+        whole = tensors[self.position]
+        if (view := self.view) is None:
+            return whole
+        return whole.as_strided(view.size, view.stride, whole.storage_offset() + view.offset)
+
+
+class Bindings:
+    """`static` tells, for each input tensor, whether its address is likely to stay.
+
+    Another thread or stream may be writing the rest of an input, so only what the plan writes is
+    copied back. Where indices decide that, the input must be bound.
+    """
+
+    def __init__(self, plan: Plan, static: Sequence[bool]) -> None:
+        self._plan, self._written = plan, plan.written()
+        self._members = read_inputs(plan)
+        self._extents = [
+            (positions[0], buffer.root.offset * buffer.dtype.itemsize, buffer.nbytes, index)
+            for index, positions in self._members.items()
+            if (buffer := plan.buffers[index]).length
+        ]
+        """For each buffer: its first tensor, the bytes before that one's start, and its size."""
+        self.freed: Counter[int] = Counter()
+        """By input position: how often memory that a graph was bound to has been freed."""
+        self._scatters = [k for k in plan.kernels if graph_rules.writes_chosen_elements(k.op)]
+        scattered = {view.buffer for kernel in self._scatters for view in kernel.writes}
+        stay = {b for b, at in self._members.items() if all(static[i] for i in at)}
+        self._bind([buffer for buffer in self._members if buffer in stay or buffer in scattered])
+
+    def _bind(self, bound: list[int]) -> None:
+        plan, copied = self._plan, sorted(self._members.keys() - bound)
+        views = {at: plan.input_view(at) for buffer in copied for at in self._members[buffer]}
+        if any(len(self._members[buffer]) > 1 for buffer in self._written.intersection(copied)):
+            raise Refused("aliased-inputs", "an input that is written shares its memory")
+        if nodes := [k.node for k in self._scatters if any(v.buffer in copied for v in k.writes)]:
+            refusal = Refusal("moving-input", "it writes chosen elements of an input that moves")
+            raise Unreplayable(dict.fromkeys(nodes, refusal))
+        if any(map(_overlaps_itself, views.values())):
+            raise Refused("overlapping-input", "an input's elements overlap in memory")
+        self.bound = [self._members[buffer][0] for buffer in bound]
+        """The position of the first tensor on each buffer that is read in place."""
+        self.copied = views
+        self.copied_buffers = copied
+        written = [(at, view) for at, view in views.items() if view.buffer in self._written]
+        self.copied_back = [part for at, view in written for part in _parts(plan, at, view)]
+        self._leads = {
+            at: v.offset * plan.buffers[v.buffer].dtype.itemsize for at, v in views.items()
+        }
+
+    def addresses(self, tensors: Tensors) -> Addresses:
+        return tuple([tensors[position].data_ptr() for position in self.bound])
+
+    def stand_ins(self, memory: Tensors) -> dict[int, torch.Tensor]:
+        """By input position: where to copy it, given the memory of each of `copied_buffers`."""
+        flat = dict(zip(self.copied_buffers, memory, strict=True))
+        return {
+            at: flat[v.buffer].as_strided(v.size, v.stride, v.offset)
+            for at, v in self.copied.items()
+        }
+
+    def objection(self, tensors: Tensors) -> Refusal | None:
+        """Alignment steers kernel choice, and a copy would hide writes from overlapping inputs."""
+        for position, lead in self._leads.items():
+            if (tensors[position].data_ptr() - lead) % _ALIGNMENT:
+                return Refusal("misaligned-input", "an input lies off a 16-byte boundary")
+        if self._written and self.copied and self._copy_hides_a_write(tensors):
+            return Refusal("aliased-inputs", "an input that is written shares its memory")
+        return None
+
+    def _copy_hides_a_write(self, tensors: Tensors) -> bool:
+        spans = sorted([(tensors[at].data_ptr() - lead, n, b) for at, lead, n, b in self._extents])
+        reach = 0
+        for index, (start, nbytes, buffer) in enumerate(spans):
+            for before, length, other in spans[:index] if start < reach else ():
+                pair = {buffer, other}
+                is_copied = not pair.isdisjoint(self.copied_buffers)
+                if start < before + length and is_copied and self._written & pair:
+                    return True
+            reach = max(reach, start + nbytes)
+        return False
+
+    def copy_what_moves(self, seen: Collection[Addresses], tensors: Tensors) -> bool:
+        """Stop binding the inputs that keep changing address. Return whether there were any."""
+        moving = {at for at in self.bound if self.freed[at] >= _FREED_BEFORE_COPYING}
+        if len(seen) > _MOST_ADDRESSES_OF_DATA:
+            for at, column in zip(self.bound, zip(*seen, strict=True), strict=True):
+                most = _MOST_ADDRESSES_OF_DATA if self._is_data(at, tensors[at]) else len(seen)
+                if len(set(column)) > (most if len(seen) < _MOST_ADDRESSES else 1):
+                    moving.add(at)
+        if moving:
+            self._bind([self._plan.input_view(at).buffer for at in self.bound if at not in moving])
+        return bool(moving)
+
+    def _is_data(self, position: int, tensor: torch.Tensor) -> bool:
+        buffer = self._plan.input_view(position).buffer
+        is_small = self._plan.buffers[buffer].nbytes <= BYTES_PER_LAUNCH
+        is_weight = isinstance(tensor, torch.nn.Parameter) or len(self._members[buffer]) > 1
+        return is_small and not (is_weight or is_in_a_pool(tensor))
+
+
+def _parts(plan: Plan, position: int, whole: View) -> list[Part]:
+    views = {v: None for kernel in plan.kernels for v in kernel.writes if v.buffer == whole.buffer}
+    if whole in views:
+        return [Part(position, None)]
+    return [Part(position, replace(view, offset=view.offset - whole.offset)) for view in views]
+
+
+def read_inputs(plan: Plan) -> dict[int, list[int]]:
+    """The input buffers that kernels use, each with the positions of the tensors on it."""
+    used = {view.buffer for kernel in plan.kernels for view in kernel.operands()}
+    members: dict[int, list[int]] = {}
+    for position, view in enumerate(plan.inputs):
+        if view is not None and view.buffer in used:
+            members.setdefault(view.buffer, []).append(position)
+    return members
+
+
+class Copier:
+    """Copies between lists of tensors that have these layouts, in as few kernels as torch can."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        # One call is one kernel only if its tensors share a dtype, and none has gaps.
+        groups: dict[object, list[int]] = {}
+        for index, tensor in enumerate(tensors):
+            is_plain = tensor.dtype in _FOREACH_DTYPES and _is_dense(tensor)
+            groups.setdefault(tensor.dtype if is_plain else index, []).append(index)
+        self._groups = [group for group in groups.values() if len(group) > 1]
+        self._singles = [group[0] for group in groups.values() if len(group) == 1]
+        self._is_expanded = any(0 in tensor.stride() for tensor in tensors)
+
+    def __call__(self, targets: Tensors, sources: Tensors) -> None:
+        if self._is_expanded:
+            targets, sources = list(map(_once, targets)), list(map(_once, sources))
+        for index in self._singles:
+            targets[index].copy_(sources[index])
+        for group in self._groups:
+            private_torch.foreach_copy([targets[i] for i in group], [sources[i] for i in group])
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return bool(tensor.numel()) and tensor.permute(order).is_contiguous()
+
+
+def _once(tensor: torch.Tensor) -> torch.Tensor:
+    """Narrow expanded dimensions, which cannot be written to."""
+    if 0 not in tensor.stride():
+        return tensor
+    size = [n if s else min(n, 1) for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(size, tensor.stride(), tensor.storage_offset())
+
+
+def _overlaps_itself(view: View) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(view.stride, view.size, strict=True)):
+        if stride and size > 1:
+            if stride < reach:
+                return True
+            reach += stride * (size - 1)
+    return False

@@ -1,0 +1,58 @@
+"""What the replay layer asks of a driver."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from sot.drivers.pools import Pool
+from sot.ir.plan import Kernel, Plan
+from sot.record.tape import Judge
+from sot.refusals import Refusal
+
+
+class Replay(Protocol):
+    """A plan, ready to run."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it alone holds between calls."""
+
+    @property
+    def pools(self) -> Collection[Pool]:
+        """The memory that it holds together with other replays."""
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        """Return the plan's outputs, or None, with nothing done, if this call must run eagerly."""
+
+
+@runtime_checkable
+class Improvable(Protocol):
+    """A replay that has a later tier."""
+
+    def improve(self, scalars: Sequence[Any]) -> None:
+        """Take a step towards that tier, or with SOT_TIERING off go all the way."""
+
+
+class Driver(Judge, Protocol):
+    def available(self) -> bool:
+        """Whether this thread may record now."""
+
+    def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
+        """Whether replay is likely to beat calling the operators from Python."""
+
+    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        """`static` tells, for each input tensor, whether its address is likely to stay."""
+
+
+def foreign_device(
+    kernel: Kernel, plan: Plan, owns: Callable[[torch.device], bool]
+) -> Refusal | None:
+    """Object to a kernel that touches a device other than the driver's.
+
+    Later results may lie elsewhere: CUDA's attention returns an unused seed on the host.
+    """
+    for view in (*kernel.operands(), *filter(None, kernel.results[:1])):
+        if not owns(device := plan.buffers[view.buffer].device):
+            return Refusal("device", f"{kernel.op} uses a tensor on another device, {device}")
+    return None

@@ -1,0 +1,381 @@
+"""Replay through device graphs, which freeze addresses: when to capture, copy in and clone out.
+
+Nothing here knows CUDA. A `GraphDevice` only provides memory, captures and replays.
+"""
+
+import threading
+import weakref
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from sot import private_torch
+from sot.drivers import budget, device_numbers, graph_rules
+from sot.drivers.bindings import (
+    BYTES_PER_LAUNCH,
+    Addresses,
+    Bindings,
+    Copier,
+    Part,
+    Tensors,
+    read_inputs,
+)
+from sot.drivers.driver import Replay, foreign_device
+from sot.drivers.pools import Pool, is_in_a_pool
+from sot.drivers.python_replay import footprint, output_function
+from sot.ir.plan import Buffer, Kernel, Plan
+from sot.record import rules
+from sot.refusals import Refusal, Refused, Unreplayable, report
+from sot.trees import tensors_in
+
+_MOST_LEASES = 8
+"""Forwards with one set of addresses that may wait for their backward at once."""
+_FEWEST_SAVED_LAUNCHES = 4
+_MOST_WASTE = 32 << 20
+"""A pool that would grow from more than this beyond a new graph's need is replaced."""
+_LONGEST_PAUSE = 4096
+
+
+class Postponed(Refused):
+    """A capture cannot be made now, but a later one may."""
+
+
+class CaptureFailed(Exception):
+    """No kernel has run. `kernel` is the one that failed, if one did."""
+
+    def __init__(self, error: BaseException, kernel: Kernel | None) -> None:
+        super().__init__(str(error).partition("\n")[0])
+        self.kernel = kernel
+
+
+class Graph(Protocol):
+    """It is destroyed with its last reference."""
+
+    def replay(self) -> bool:
+        """Gives False, having run nothing, if the graph must be captured again."""
+
+
+class GraphDevice(Protocol):
+    """`pool`, `allocate` and `capture` are called during a turn."""
+
+    def owns(self, device: torch.device) -> bool: ...
+
+    def is_capturing(self) -> bool:
+        """Whether the caller is inside a capture of its own."""
+
+    def finish(self) -> None:
+        """Wait for the caller's work, so that any stream may use the memory that it has."""
+
+    def turn(self) -> AbstractContextManager[bool]:
+        """Take the pools for one call. Gives False if another thread has them."""
+
+    def lane(self) -> object:
+        """Names the caller's stream. A backward pass reads a leased pool on it, outside a turn."""
+
+    def pool(self, purpose: object) -> Pool:
+        """An open pool for this purpose that is not leased."""
+
+    def pools_beside(self) -> Collection[Pool]:
+        """Memory that all graphs need beside their pools."""
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the pools can grow by this much and leave the program what it may need."""
+
+    def can_capture(self, plan: Plan) -> bool:
+        """False while something that the capture needs is being built. May raise `Postponed`."""
+
+    def allocate(self, buffers: Sequence[Buffer], pool: Pool, need: int) -> Tensors:
+        """Flat tensors as long as the buffers, for a capture that needs this much in all."""
+
+    def capture(
+        self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
+    ) -> tuple[Graph, list[torch.Tensor]]:
+        """Record the kernels, running none. Gives windows on the roots of the plan's bases.
+
+        Raises `Postponed` or `CaptureFailed`.
+        """
+
+
+@dataclass(frozen=True)
+class GraphDriver:
+    device: GraphDevice
+
+    def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
+        return foreign_device(kernel, plan, self.device.owns) or graph_rules.objection(kernel, plan)
+
+    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
+        return device_numbers.can_vary(kernel, argument, plan)
+
+    def available(self) -> bool:
+        return not self.device.is_capturing()
+
+    def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
+        copied = [b for b, at in read_inputs(plan).items() if not all(static[i] for i in at)]
+        nbytes = sum(plan.buffers[buffer].nbytes for buffer in (*copied, *plan.bases))
+        added = len(plan.bases) + bool(copied) + nbytes / BYTES_PER_LAUNCH
+        return rules.launches(plan) - added >= _FEWEST_SAVED_LAUNCHES
+
+    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+        if not all(self.device.owns(plan.buffers[buffer].device) for buffer in plan.bases):
+            raise Refused("device", "an output lies on another device")
+        replay = GraphReplay(self.device, plan, static)
+        self.device.finish()  # the plan's constants come from the caller's stream
+        return replay
+
+
+class _Capture:
+    """A graph, and the windows on its pool through which a call's tensors pass."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        pool: Pool,
+        stand_ins: dict[int, torch.Tensor],
+        roots: list[torch.Tensor],
+        lent: Sequence[bool],
+        copied_back: Sequence[Part],
+    ) -> None:
+        self.graph, self.pool, self._roots = graph, pool, roots
+        self._positions, self._stand_ins = list(stand_ins), list(stand_ins.values())
+        self._back, self._written = copied_back, [part.of(stand_ins) for part in copied_back]
+        self._cloned = [index for index, is_lent in enumerate(lent) if not is_lent]
+        self._first_lent = lent.index(True) if any(lent) else None
+        self._results = [roots[index] for index in self._cloned]
+        self._copy_in = Copier(self._stand_ins)
+        self._copy_out = Copier([*self._written, *self._results])
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """Raises `Postponed`, with nothing done, if this graph is of no more use."""
+        try:
+            clones = _room_for(self._results)
+        except torch.OutOfMemoryError:
+            raise Postponed("budget", "the device has no memory for a graph's results") from None
+        self._copy_in(self._stand_ins, [tensors[position] for position in self._positions])
+        if not self.graph.replay():
+            raise Postponed("moving-input", "a generator has been given another state")
+        targets = [*[part.of(tensors) for part in self._back], *clones]
+        self._copy_out(targets, [*self._written, *self._results])
+        if (first := self._first_lent) is None:
+            return clones
+        roots = self._roots.copy()
+        for index, clone in zip(self._cloned, clones, strict=True):
+            roots[index] = clone
+        roots[first] = roots[first].detach()
+        self.pool.lease = weakref.ref(roots[first])
+        return roots
+
+
+@dataclass
+class _Site:
+    """The graphs for one set of addresses."""
+
+    captures: list[_Capture]
+    watchers: list[weakref.ref[Any]]
+
+
+class GraphReplay:
+    """One plan, with a graph for each set of addresses that its bound inputs keep coming at.
+
+    A training forward lends its activations to the backward, and has a graph for each open lease.
+    """
+
+    def __init__(self, device: GraphDevice, plan: Plan, static: Sequence[bool]) -> None:
+        self._device, self._bindings = device, Bindings(plan, static)
+        self._numbers = device_numbers.DeviceNumbers(plan)
+        self._plan, self._outputs = self._numbers.plan, output_function(plan)
+        self._footprint, self._peak = footprint(plan), _peak_bytes(plan)
+        self._sites: dict[Addresses, _Site] = {}
+        self._candidates: set[Addresses] = set()
+        self._watchers_of_lost: list[weakref.ref[Any]] = []
+        """They go on counting, so that inputs which move together are found out together."""
+        self._ever_captured = self._has_failed = False
+        self._pause = self._calls_to_wait = 0
+        self._paused_at = -1
+        self._threads = threading.local()
+        self._threads.has_run = True
+
+    @property
+    def nbytes(self) -> int:
+        return self._footprint * max(1, len(self._captures()))
+
+    @property
+    def pools(self) -> Collection[Pool]:
+        own = {capture.pool for capture in self._captures()}
+        return own.union(self._device.pools_beside()) if own else own
+
+    def _captures(self) -> list[_Capture]:
+        return [capture for site in self._sites.copy().values() for capture in site.captures]
+
+    def leave(self, pool: Pool) -> None:
+        for site in self._sites.copy().values():
+            site.captures = [capture for capture in site.captures if capture.pool is not pool]
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
+        tensors = tensors_in(inputs)
+        if self._device.is_capturing() or not self._numbers.fit(scalars):
+            return None
+        if refusal := self._bindings.objection(tensors):
+            self._note(refusal)
+            return None
+        with self._device.turn() as mine, private_torch.kernels_only():
+            if not mine:
+                return None
+            purpose = ("lending", self._device.lane()) if self._plan.lent else None
+            capture = self._free_capture(tensors, purpose) or self._try_capture(tensors, purpose)
+            if capture is None:
+                return None
+            self._numbers.write(scalars)
+            try:
+                roots = capture.run(tensors)
+            except Postponed as postponed:
+                self.leave(capture.pool)
+                self._postpone(postponed.refusal)
+                return None
+        if self._plan.bumped:
+            torch.autograd.graph.increment_version([tensors[i] for i in self._plan.bumped])
+        return self._outputs(tensors, roots)
+
+    def _free_capture(self, tensors: Tensors, purpose: object) -> _Capture | None:
+        site = self._sites.get(self._bindings.addresses(tensors))
+        for capture in site.captures if site else ():
+            if capture.pool.purpose == purpose and capture.pool.lease() is None:
+                return capture
+        return None
+
+    def _try_capture(self, tensors: Tensors, purpose: object) -> _Capture | None:
+        if self._calls_to_wait:
+            self._calls_to_wait -= 1
+            return None
+        try:
+            if self._device.can_capture(self._plan) and self._is_due(tensors, purpose):
+                return self._capture(tensors, purpose)
+        except Postponed as postponed:
+            self._postpone(postponed.refusal)
+        except CaptureFailed as failure:
+            # The first failure may come from something that another thread did.
+            if self._has_failed:
+                raise _verdict(failure) from None
+            self._has_failed = True
+        return None
+
+    def _postpone(self, refusal: Refusal) -> None:
+        self._note(refusal)
+        self._pause = min(2 * self._pause or budget.SIGHTINGS_TO_EVICT, _LONGEST_PAUSE)
+        self._calls_to_wait, self._paused_at = self._pause, next(budget.clock)
+
+    def _is_due(self, tensors: Tensors, purpose: object) -> bool:
+        if not vars(self._threads) and graph_rules.needs_a_warm_thread(self._plan):
+            self._threads.has_run = True  # this call does, eagerly
+            return False
+        if self._bindings.copy_what_moves({*self._candidates, *self._sites.copy()}, tensors):
+            self._note(Refusal("moving-input", "an input keeps changing address, so it is copied"))
+            self._sites.clear()
+            self._candidates.clear()
+            self._ever_captured = False
+            if self._bindings.objection(tensors):
+                return False
+        addresses = self._bindings.addresses(tensors)
+        site = self._sites.get(addresses)
+        if site and sum(c.pool.purpose == purpose for c in site.captures) >= _MOST_LEASES:
+            reason = f"{_MOST_LEASES} forwards are waiting for their backward already"
+            self._note(Refusal("leased", reason))
+            return False
+        is_known = addresses in self._candidates or (site is not None and not site.captures)
+        self._candidates.add(addresses)
+        return is_known or not self._ever_captured
+
+    def _capture(self, tensors: Tensors, purpose: object) -> _Capture:
+        bindings, device = self._bindings, self._device
+        buffers = [self._plan.buffers[index] for index in bindings.copied_buffers]
+        need = self._peak + sum(buffer.nbytes for buffer in buffers)
+        # A pair's backward holds all its gradients at once, where eager adds them one by one.
+        gradients = sum(t.nbytes for t in tensors if t.requires_grad) if self._plan.lent else 0
+        if gradients and not device.has_room(gradients):
+            raise Postponed(
+                "budget", "the program may need the memory of a second set of gradients"
+            )
+        pool = self._pool_for(need, purpose)
+        memory = device.allocate(buffers, pool, need)
+        owned = bindings.stand_ins(memory)
+        fixed = [owned.get(position, tensor) for position, tensor in enumerate(tensors)]
+        graph, roots = device.capture(self._plan, fixed, self._numbers.tensors, pool)
+        stand_ins = bindings.stand_ins(list(map(pool.window, memory)))
+        lent = [buffer in self._plan.lent for buffer in self._plan.bases]
+        capture = _Capture(graph, pool, stand_ins, roots, lent, bindings.copied_back)
+        addresses = bindings.addresses(tensors)
+        site = self._sites.get(addresses) or _Site([], self._watch(tensors, addresses))
+        site.captures, self._sites[addresses] = [*site.captures, capture], site
+        pool.tenants.add(self)
+        pool.largest = max(pool.largest, need)
+        # The allocator rounds up, and kernels have temporaries of their own.
+        if shortage := self._shortage(0):
+            pool.vacate()
+            raise Postponed("budget", shortage)
+        self._ever_captured, self._has_failed = True, False
+        self._candidates.discard(addresses)
+        return capture
+
+    def _pool_for(self, need: int, purpose: object) -> Pool:
+        pool = self._device.pool(purpose)
+        if need <= pool.largest:
+            return pool
+        # Its blocks are too small for this graph, whereas the others will fit in the new ones.
+        is_wasteful = pool.nbytes > need + _MOST_WASTE
+        if is_wasteful or (self._shortage(need) and not self._shortage(need - pool.nbytes)):
+            pool.vacate()
+        del pool
+        if shortage := self._shortage(need):
+            raise Postponed("budget", shortage)
+        return self._device.pool(purpose)
+
+    def _shortage(self, nbytes: int) -> str | None:
+        """Make room for this much more, or say why there is none."""
+        if not budget.free(nbytes, self._paused_at):
+            return "a graph does not fit in what is left of SOT_REPLAY_MEMORY"
+        if not self._device.has_room(nbytes):
+            return "the program may need the memory that a graph would take"
+        return None
+
+    def _watch(self, tensors: Tensors, addresses: Addresses) -> list[weakref.ref[Any]]:
+        """Graphs go when memory that they read is freed."""
+        this = weakref.ref(self)
+
+        def watch(position: int) -> weakref.ref[Any]:
+            is_callers = not is_in_a_pool(tensors[position])
+
+            def freed(_: object) -> None:
+                if (replay := this()) is not None:
+                    replay._bindings.freed[position] += is_callers
+                    if lost := replay._sites.pop(addresses, None):
+                        replay._watchers_of_lost = lost.watchers
+
+            return weakref.ref(tensors[position].untyped_storage(), freed)
+
+        return list(map(watch, self._bindings.bound))
+
+    def _note(self, refusal: Refusal) -> None:
+        places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
+        report(refusal, next(places, None))
+
+
+def _verdict(failure: CaptureFailed) -> Exception:
+    if failure.kernel is None:
+        return Refused("capture-failed", f"the capture failed: {failure}")
+    op = failure.kernel.op
+    return Unreplayable({op: Refusal("capture-failed", f"{op} failed in a capture: {failure}")})
+
+
+def _room_for(roots: Tensors) -> list[torch.Tensor]:
+    return [root.new_empty_strided(root.shape, root.stride()) for root in roots]
+
+
+def _peak_bytes(plan: Plan) -> int:
+    live = peak = 0
+    for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
+        live += sum(plan.buffers[view.buffer].nbytes for view in kernel.results if view)
+        peak = max(peak, live)
+        live -= sum(plan.buffers[buffer].nbytes for buffer in dead)
+    return peak

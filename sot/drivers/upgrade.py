@@ -1,0 +1,72 @@
+"""When a host replay is optimised: once its graph is hot, and as soon as its loops are compiled."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.fx import Graph
+
+from sot import flags
+from sot.codegen import launches, library
+from sot.codegen.loops import Memory
+from sot.codegen.work import Launch, Work
+from sot.drivers import host_program
+from sot.drivers.host_program import Program
+from sot.ir.plan import Kernel, Plan
+from sot.report import counters
+from sot.rewrites import passes
+
+HOT = 16
+"""Replays of a graph, under any keys, before it is optimised."""
+
+_replays: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    work: Sequence[Work]
+    memory: Memory
+    codes: set[str]
+
+
+class Upgrade:
+    """A plan on its way to a faster program. Each replay polls it, from any thread."""
+
+    def __init__(self, plan: Plan) -> None:
+        node = plan.kernels[0].node
+        self.place = node.meta.get("place")
+        self._plan = plan
+        self._replays = _replays.setdefault(node.graph, itertools.count())
+        self._prepared: _Prepared | None = None
+
+    def poll(self, numbers: Sequence[Any]) -> tuple[Program, Sequence[Work]] | None:
+        waits = not flags.SOT_TIERING.get()
+        if self._prepared is None and next(self._replays) < HOT and not waits:
+            return None
+        plan, work, memory, codes = self._prepared or self.prepare(numbers)
+        if waits:
+            library.shared.settle()
+        library.shared.poll()
+        addresses = library.shared.addresses
+        if not all(code in addresses for code in codes):
+            return (host_program.lower(plan), plan.kernels) if library.shared.failed else None
+        for item in work:
+            if isinstance(item, Launch):
+                item.address = addresses[item.code]
+        counters.fused += any(not isinstance(item, Kernel) for item in work)
+        return host_program.lower(plan, work, memory.buffers, memory.constants), work
+
+    def prepare(self, numbers: Sequence[Any]) -> _Prepared:
+        """Run the passes, and ask for the loops."""
+        plan = passes.simplify(self._plan)
+        memory = Memory(plan, numbers)
+        work: Sequence[Work] = plan.kernels
+        # The moment of the switch depends on the compiler, and fusion changes the last bits.
+        if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
+            work = launches.fuse(plan, memory)
+        codes = {item.code for item in work if isinstance(item, Launch)}
+        library.shared.request(codes)
+        prepared = self._prepared = _Prepared(plan, work, memory, codes)
+        return prepared

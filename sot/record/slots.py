@@ -1,0 +1,124 @@
+"""Decide what becomes of a number that changes between calls: a slot, part of the key, or eager."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from sot.ir.plan import Kernel, Plan, Slot
+from sot.record import foreach, rules
+from sot.record.tape import Judge
+from sot.refusals import Refusal
+from sot.trees import leaves
+
+_NUMBERS = (int, float)
+
+
+def as_tensor_operand(args: Sequence[Any]) -> list[Any]:
+    """Autograd freezes a number that a derivative needs, but saves a tensor on each call."""
+    like = next(arg for arg in args if isinstance(arg, torch.Tensor))
+    one = torch.ones((), dtype=like.dtype, device=like.device)
+    return [arg if arg is like else one * arg for arg in args]
+
+
+class Slots:
+    """`varying` are the inputs, all numbers, that a replay should take anew on each call."""
+
+    def __init__(self, varying: dict[Node, Any], driver: Judge, plan: Plan) -> None:
+        self.kinds: dict[Node, type] = {}
+        """The varying numbers that kernels take, in the order of their slots."""
+        self.pinned: set[Node] = set()
+        """Varying ints that turned out to shape the plan."""
+        self.arithmetic: list[Node] = []
+        """Nodes that compute from varying numbers alone."""
+        self.factors: set[Node] = set()
+        """Nodes that were given their number through `as_tensor_operand`."""
+        self.origins = {node: frozenset([node]) for node in varying}
+        self._values = dict(varying)
+        self._floats = {node for node, value in varying.items() if type(value) is float}
+        self._driver, self._plan = driver, plan
+        self._slots: dict[Node, Slot] = {}
+
+    @property
+    def examples(self) -> list[Any]:
+        """What each slot held in the recorded call."""
+        return [self._values[number] for number in self.kinds]
+
+    def used_by(self, node: Node) -> list[Node]:
+        return [arg for arg in node.all_input_nodes if arg in self.origins] if self.origins else []
+
+    def derive(self, node: Node, value: Any) -> None:
+        self.origins[node] = frozenset().union(*(self.origins[arg] for arg in self.used_by(node)))
+        self._values[node] = value
+        self.arithmetic.append(node)
+
+    def is_factor(self, node: Node, args: Sequence[Any]) -> bool:
+        """Whether the node scales a differentiable tensor by a number."""
+        name = rules.call_name(node).strip("_")
+        if len(args) != 2 or node.kwargs or not torch.is_grad_enabled():
+            return False
+        commutes = name in rules.PRODUCTS and type(args[0]) in _NUMBERS
+        tensor, number = args[::-1] if commutes else args
+        if (name in rules.PRODUCTS or name in rules.QUOTIENTS) and type(number) in _NUMBERS:
+            is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype in rules.WIDE_FLOATS
+            if is_wide and tensor.requires_grad:
+                self.factors.add(node)
+        return node in self.factors
+
+    def bind(
+        self, node: Node, operands: list[Any], kernels: list[Kernel], tracked: bool
+    ) -> Refusal | None:
+        """`tracked` says that autograd recorded the node, and so may have frozen its numbers."""
+        if not tracked and self._bind_foreach(node, kernels):
+            return None
+        for number in self.used_by(node):
+            use = self._only_use(node, self._values[number], operands, kernels)
+            if use and tracked and node not in self.factors:
+                is_shift = rules.call_name(node).strip("_") in rules.SHIFTS and use[1] == "other"
+                use = use if is_shift else None
+            if use and self._driver.can_vary(*use, self._plan):
+                use[0].arguments[use[1]] = self._slot(number)
+            elif self.origins[number] & self._floats:
+                reason = f"{rules.call_name(node)} takes a float that changes"
+                return Refusal("changing-float", reason)
+            else:
+                self.pinned |= self.origins[number]
+        return None
+
+    def _only_use(
+        self, node: Node, value: Any, operands: list[Any], kernels: list[Kernel]
+    ) -> tuple[Kernel, str] | None:
+        """The kernel and argument that got the number, if exactly one can have."""
+
+        def is_it(other: Any) -> bool:
+            return type(other) is type(value) and repr(other) == repr(value)
+
+        if type(value) not in _NUMBERS or not rules.consumes_numbers(node):
+            return None
+        uses = [(k, name) for k in kernels for name, arg in k.arguments.items() if is_it(arg)]
+        is_direct = sum(map(is_it, operands)) == sum(map(is_it, leaves(operands))) == 1
+        return uses[0] if is_direct and len(uses) == 1 else None
+
+    def _bind_foreach(self, node: Node, kernels: list[Kernel]) -> bool:
+        """A foreach call's numbers are often equal, so they are told apart by position."""
+        if len(kernels) != 1 or (expanded := foreach.expand(kernels[0])) is None:
+            return False
+        parts, name = expanded
+        last: Any = [*node.args, *node.kwargs.values()][-1]
+        numbers = list(last) if isinstance(last, list | tuple) else [last] * len(parts)
+        varying = set(self.used_by(node))
+        plain = all(type(self._values[number]) in _NUMBERS for number in varying)
+        if not (plain and varying.issubset(numbers) and len(numbers) == len(parts)):
+            return False
+        if not all(self._driver.can_vary(part, name, self._plan) for part in parts):
+            return False
+        for part, number in zip(parts, numbers, strict=True):
+            if number in varying:
+                part.arguments[name] = self._slot(number)
+        self._plan.kernels[-1:] = parts
+        return True
+
+    def _slot(self, number: Node) -> Slot:
+        self.kinds[number] = type(self._values[number])
+        return self._slots.setdefault(number, Slot(len(self._slots)))

@@ -1,0 +1,274 @@
+"""Turn the ATen calls of a real run into a plan's kernels, by following storages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch.fx import Node
+
+from sot import private_torch
+from sot.ir.plan import Buffer, Kernel, Plan, View
+from sot.ops import operator_name
+from sot.private_torch import Operator
+from sot.record import rules
+from sot.refusals import Refusal, Refused, refusal_for
+from sot.trees import leaves, map_leaves, tensors_in
+
+_aten = torch.ops.aten
+
+
+class Judge(Protocol):
+    """What a recording asks of the driver that is to replay it."""
+
+    def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
+        """Say why this kernel cannot be replayed, if it cannot."""
+
+    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
+        """Whether a replay can be given a new number for this argument."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Facts:
+    call: Callable[..., Any]
+    name: str
+    parameters: list[str]
+    is_view: bool
+    """Whether it does nothing but return a view of its first argument."""
+    changes_layout: bool
+
+
+@cache
+def _facts(op: Operator) -> _Facts:
+    names, name = [argument.name for argument in private_torch.arguments(op)], operator_name(op)
+    is_view = op.namespace == "aten" and name in rules.VIEWS
+    changes_layout = torch.Tag.inplace_view in op.tags
+    return _Facts(private_torch.entry_point(op), name, names, is_view, changes_layout)
+
+
+def layout_of(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
+    return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - start)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """In a script, a result that is one of the call's own flattened arguments."""
+
+    position: int
+
+
+class Tape(private_torch.Interceptor):
+    """Runs every call for real. It keeps no tensor alive, so peak memory is eager's."""
+
+    node: Node
+
+    def __init__(
+        self, driver: Judge, inputs: Sequence[torch.Tensor], banned: dict[Any, Refusal]
+    ) -> None:
+        self.plan = Plan()
+        self.calls = 0
+        """ATen calls of the current node, views included."""
+        self.lifted = False
+        """Whether the current node made a tensor of Python data."""
+        self.refusal: Refusal | None = None
+        self.refused_in: int | None = None
+        """The sequence number of the autograd node in whose backward a call was last refused."""
+        self.script: list[tuple[Operator, Any]] = []
+        """Each call that became a kernel, with its result in terms of views and operands."""
+        self.passed: set[Operator] = set()
+        """The operators of all other calls, which touch no values."""
+        self.unread: set[Any] = set()
+        """Outside storages that no kernel reads: cuDNN passes its dropout's to every network."""
+        self._driver, self._banned = driver, banned
+        self._first_buffer = 0
+        # Each storage's buffer, and the element at which the buffer starts.
+        self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
+        self._layouts: dict[int, tuple[ref[torch.Tensor], View]] = {}
+        """By id: the tensors whose views are known."""
+        self._add_inputs(inputs)
+
+    def begin(self, node: Node) -> None:
+        self.node, self.calls, self.lifted, self.refusal = node, 0, False, None
+        self._first_buffer = len(self.plan.buffers)
+
+    def forget_layouts(self) -> None:
+        self._layouts.clear()
+
+    def view(self, tensor: torch.Tensor) -> View:
+        known = self._layouts.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else self._measure(tensor)
+
+    def _measure(self, tensor: torch.Tensor) -> View:
+        if not rules.is_plain(tensor):
+            raise Refused("tensor-kind", "a tensor is not plain, dense and strided")
+        known = self._storages.get(tensor.untyped_storage())
+        if known is None:
+            raise Refused("outside-tensor", "a tensor comes from outside the graph")
+        view, buffer = layout_of(tensor, *known), self.plan.buffers[known[0]]
+        if tensor.dtype != buffer.dtype:
+            raise Refused("tensor-kind", "a tensor's memory is read as another dtype")
+        if view.offset < 0 or (view.end > buffer.length and tensor.numel()):
+            raise Refused("storage", "a view reaches outside the tensor that it was made from")
+        self._layouts[id(tensor)] = ref(tensor), view
+        return view
+
+    def adopt(self, tensor: torch.Tensor) -> View | None:
+        """Give a buffer to a tensor whose storage is new."""
+        if not rules.is_plain(tensor) or (storage := tensor.untyped_storage()) in self._storages:
+            return None
+        root = layout_of(tensor, len(self.plan.buffers))
+        self.plan.buffers.append(Buffer(tensor.dtype, tensor.device, root.end, root))
+        self._storages[storage], self._layouts[id(tensor)] = (root.buffer, 0), (ref(tensor), root)
+        return root
+
+    def tolerate(self, tensor: torch.Tensor) -> None:
+        """Know the result of a refused node, so that later nodes are judged on their own."""
+        if self.adopt(tensor):
+            self._span_storage(tensor)
+
+    def _span_storage(self, root: torch.Tensor) -> None:
+        length = root.untyped_storage().nbytes() // root.itemsize
+        self.plan.buffers[self.view(root).buffer].length = length
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        facts = _facts(op)
+        if op.__name__ in rules.POINTS_AT_STORAGE and rules.call_name(self.node) in rules.RECURRENT:
+            self._layouts.pop(id(args[0]), None)
+            facts = replace(facts, is_view=True)
+        if facts.is_view or self.refusal is not None:
+            self.passed.add(op)
+            return facts.call(*args, **kwargs)  # whoever uses a view checks it
+        given = dict(zip(facts.parameters, args, strict=False)) | kwargs
+        try:
+            kernel = self._before(op, facts, given)
+        except Exception as error:
+            self.refusal = refusal_for(error)
+        result = facts.call(*args, **kwargs)
+        if self.refusal is None:
+            try:
+                result = _with_seeds_on_device(op, given, result)
+                if self._after(kernel, facts, given, result):
+                    result = self._separate(result) if facts.name in rules.RETURN_PARTS else result
+                    self._write_script(op, kernel, given, result)
+                else:
+                    self.passed.add(op)
+            except Exception as error:
+                self.refusal = refusal_for(error)
+        if self.refusal is not None:
+            self.refused_in = private_torch.running_sequence_number()
+        return result
+
+    def _write_script(
+        self, op: Operator, kernel: Kernel, given: dict[str, Any], result: Any
+    ) -> None:
+        if type(result) is torch.Tensor and kernel.results[0] is not None:
+            self.script.append((op, kernel.results[0]))
+            return
+        operands = list(map(id, leaves(list(given.values())))) if result is not None else []
+
+        def describe(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            return Operand(operands.index(id(value))) if id(value) in operands else self.view(value)
+
+        self.script.append((op, map_leaves(describe, result)))
+
+    def _separate(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give each of the parts a buffer of its own, so that it can be an output."""
+        *others, parts = result
+        clones = [part.clone() for part in parts]
+        for part, clone in zip(parts, clones, strict=True):
+            operands, results = {"self": self.view(part)}, [self.adopt(clone)]
+            self.plan.kernels.append(Kernel(_aten.clone.default, operands, results, [], self.node))
+        return *others, clones
+
+    def _add_inputs(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Inputs that share a storage share a buffer, which spans just those inputs."""
+        self.plan.inputs = [None] * len(inputs)
+        groups: dict[Any, list[int]] = {}
+        for position, tensor in enumerate(inputs):
+            if rules.is_plain(tensor):
+                groups.setdefault(tensor.untyped_storage(), []).append(position)
+        for storage, positions in groups.items():
+            buffer, first = len(self.plan.buffers), inputs[positions[0]]
+            start = min(int(inputs[position].storage_offset()) for position in positions)
+            views = [layout_of(inputs[position], buffer, start) for position in positions]
+            length = max(view.end for view in views)
+            self.plan.buffers.append(
+                Buffer(first.dtype, first.device, length, views[0], positions[0])
+            )
+            self._storages[storage] = (buffer, start)
+            for position, view in zip(positions, views, strict=True):
+                self.plan.inputs[position] = view
+
+    def _before(self, op: Operator, facts: _Facts, given: dict[str, Any]) -> Kernel:
+        if refusal := self._banned.get(op) or rules.kernel_objection(op, given):
+            raise Refused(*refusal)
+        if op is _aten.lift_fresh.default:
+            self.lifted = True
+            return Kernel(_aten.clone.default, {"self": given["self"].clone()}, [], [], self.node)
+        if given.get("dropout_state") is not None and not (given["train"] and given["dropout"]):
+            self.unread.add(given["dropout_state"].untyped_storage())
+            given = given | {"dropout_state": None}
+        arguments = {name: self._operand(value) for name, value in given.items()}
+        written = [arguments.get(name) for name in rules.written_arguments(op, given)]
+        writes = [view for view in leaves(written) if view is not None] if written else []
+        grad_mode = facts.name in rules.READ_GRAD_MODE and torch.is_grad_enabled()
+        return Kernel(op, arguments, [], writes, self.node, grad_mode)
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.view(value)
+        return map_leaves(self._operand, value) if isinstance(value, list | tuple) else value
+
+    def _after(self, kernel: Kernel, facts: _Facts, given: dict[str, Any], result: Any) -> bool:
+        """Return whether the call has become a kernel of the plan."""
+        op, returned = kernel.op, leaves(result)
+        if facts.name in rules.SHAPE_QUERIES:
+            return False
+        if facts.changes_layout:
+            if self._measure(given["self"]).buffer < self._first_buffer:
+                raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
+            return False
+        if facts.name in rules.RETURN_SIZES:
+            returned = [None if type(value) is int else value for value in returned]
+        if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
+            raise Refused("host-read", f"{op} returns a Python value")
+        if kernel.writes:
+            targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
+            if [self._measure(tensor) for tensor in targets] != kernel.writes:
+                raise Refused("metadata-write", f"{op} resizes a tensor")
+        kernel.results = [None if value is None else self.adopt(value) for value in returned]
+        if facts.name in rules.RETURN_PARTS and result[-1]:
+            self._span_storage(result[-1][0])
+        aliases = [
+            self.view(value)
+            for value, new in zip(returned, kernel.results, strict=True)
+            if value is not None and new is None
+        ]
+        if any(view.offset for view in filter(None, kernel.results)):
+            raise Refused("storage", f"{op} returns a part of a larger tensor")
+        if aliases and not (kernel.writes or any(kernel.results)):
+            return False
+        if any(kernel.results) and aliases and facts.name not in rules.RETURN_PARTS:
+            operands = set(map(id, leaves(list(given.values()))))
+            pairs = zip(returned, kernel.results, strict=True)
+            if not all(new or value is None or id(value) in operands for value, new in pairs):
+                raise Refused("storage", f"{op} returns both new tensors and views")
+        if refusal := self._driver.objection(kernel, self.plan):
+            raise Refused(*refusal)
+        self.plan.kernels.append(kernel)
+        return True
+
+
+def _with_seeds_on_device(op: Operator, given: dict[str, Any], result: Any) -> Any:
+    """Efficient attention returns its seed on the device in a capture, and otherwise on the host.
+
+    Without dropout nothing reads it, so the recording may go on with what a capture would get.
+    """
+    if op is not _aten._scaled_dot_product_efficient_attention.default or given.get("dropout_p"):
+        return result
+    return *result[:2], *[result[0].new_empty(seed.shape, dtype=seed.dtype) for seed in result[2:]]

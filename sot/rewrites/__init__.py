@@ -1,0 +1,1 @@
+"""Changes to what was recorded, which serve every driver."""

@@ -1,0 +1,184 @@
+"""Passes over a plan that change no bit of its results: constants, repeats, copies, dead code.
+
+They never look at an input's values, so weights may change between calls without notice.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from sot import private_torch
+from sot.ir.plan import Kernel, Plan, Slot, View
+from sot.ops import names, operator_name
+from sot.private_torch import Operator
+from sot.trees import leaves, map_leaves
+
+_LARGEST_CONSTANT = 64 << 10
+_MOST_CONSTANT_BYTES = 1 << 20
+_LARGEST_SHARED = 1 << 20
+"""Reusing a result keeps it alive for longer, which large results are not worth."""
+
+_COPIES = names("clone _to_copy")
+_UNINITIALISED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+# Besides most pointwise operators, these neither fail nor warn, whatever the values are.
+_SILENT = _UNINITIALISED | names("""
+    _to_copy clone cat stack arange full full_like new_full zeros zeros_like new_zeros ones
+    ones_like new_ones scalar_tensor eye tril triu flip roll repeat constant_pad_nd mm bmm addmm
+    baddbmm mv dot sum mean amax amin max min argmax argmin all any _is_all_true _is_any_true
+    cumsum linalg_vector_norm _softmax _safe_softmax _log_softmax native_layer_norm gelu masked_fill
+    gelu_backward slice_backward select_backward _softmax_backward_data _log_softmax_backward_data
+""")
+_DIVIDES = names("div floor_divide remainder fmod")
+
+
+def simplify(plan: Plan) -> Plan:
+    """Return an equivalent plan with the same buffers, and no more kernels."""
+    sweep = _Sweep(plan)
+    kernels = [kept for kernel in plan.kernels if (kept := sweep.visit(kernel))]
+    return replace(plan, kernels=_alive(kernels, plan), is_reordered=True)
+
+
+class _Sweep:
+    """Visits the kernels in order, and drops each whose results can be had for free."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._index = plan, -1
+        self._last_write = {v.buffer: i for i, k in enumerate(plan.kernels) for v in k.writes}
+        self._versions: dict[int, int] = {}
+        self._moved: dict[int, tuple[int, int]] = {}
+        """For a dropped buffer: the buffer that holds its values, and from which element on."""
+        self._constants: dict[int, torch.Tensor] = {}
+        self._constant_bytes = 0
+        self._seen: dict[Hashable, list[View | None]] = {}
+
+    def visit(self, kernel: Kernel) -> Kernel | None:
+        self._index += 1
+        given = leaves(list(kernel.arguments.values()))
+        if any(self._is_dropped(leaf) for leaf in given):
+            arguments = {k: map_leaves(self._replacement, v) for k, v in kernel.arguments.items()}
+            kernel = replace(kernel, arguments=arguments)
+            given = leaves(list(arguments.values()))
+        for view in kernel.writes:
+            self._versions[view.buffer] = self._index
+        made = [view.buffer for view in kernel.results if view]
+        if not (made and _is_function(kernel)) or any(b in self._last_write for b in made):
+            return kernel
+        private = not any(buffer in self._plan.bases for buffer in made)
+        nbytes = sum(self._plan.buffers[buffer].nbytes for buffer in made)
+        if private and (self._fold(kernel, given, nbytes) or self._skip_copy(kernel)):
+            return None
+        if nbytes > _LARGEST_SHARED:
+            return kernel
+        frozen = [(k, self._frozen(v)) for k, v in kernel.arguments.items()]
+        key = kernel.op, kernel.grad_mode, *frozen
+        earlier = self._seen.setdefault(key, kernel.results)
+        if earlier is kernel.results or not private:
+            return kernel
+        for old, new in zip(earlier, kernel.results, strict=True):
+            if old and new:
+                self._moved[new.buffer] = old.buffer, 0
+        return None
+
+    def _is_dropped(self, leaf: Any) -> bool:
+        return type(leaf) is View and (leaf.buffer in self._moved or leaf.buffer in self._constants)
+
+    def _replacement(self, leaf: Any) -> Any:
+        if not self._is_dropped(leaf):
+            return leaf
+        if leaf.buffer in self._constants:
+            with private_torch.kernels_only():
+                return self._constants[leaf.buffer].as_strided(leaf.size, leaf.stride, leaf.offset)
+        buffer, start = self._moved[leaf.buffer]
+        return View(buffer, leaf.size, leaf.stride, start + leaf.offset)
+
+    def _frozen(self, value: Any) -> tuple[Any, ...]:
+        if type(value) is View:
+            return value, self._versions.get(value.buffer)
+        if isinstance(value, list | tuple):
+            return tuple(map(self._frozen, value))
+        if isinstance(value, torch.Tensor):
+            return value.data_ptr(), value.shape, value.stride(), value.dtype
+        return type(value), repr(value)  # 1, 1.0 and True differ, and so do the two zeros
+
+    def _fold(self, kernel: Kernel, given: list[Any], nbytes: int) -> bool:
+        """Run a kernel now, if it depends on no input."""
+        fits = nbytes <= min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
+        if not fits or any(isinstance(leaf, View | Slot) for leaf in given):
+            return False
+        if not is_silent(kernel, self._plan):
+            return False
+        with private_torch.kernels_only():
+            results = leaves(private_torch.entry_point(kernel.op)(**kernel.arguments))
+        pairs = [(v, t) for v, t in zip(kernel.results, results, strict=True) if v]
+        if any(
+            (t.shape, t.stride(), t.storage_offset()) != (v.size, v.stride, 0) for v, t in pairs
+        ):
+            return False
+        self._constants.update((view.buffer, tensor) for view, tensor in pairs)
+        self._constant_bytes += nbytes
+        return True
+
+    def _skip_copy(self, kernel: Kernel) -> bool:
+        """Read the source in place of a copy with its layout, if the source stays as it is."""
+        source, copy = kernel.arguments.get("self"), kernel.results[0]
+        if operator_name(kernel.op) not in _COPIES or type(source) is not View or copy is None:
+            return False
+        old, new = self._plan.buffers[source.buffer], self._plan.buffers[copy.buffer]
+        strides = zip(source.size, source.stride, copy.stride, strict=True)
+        if (old.dtype, old.device) != (new.dtype, new.device):
+            return False
+        if any(size > 1 and one != other for size, one, other in strides):
+            return False
+        # Some kernels round differently on memory that is aligned differently.
+        unaligned = old.input is not None or source.offset * old.dtype.itemsize % 64
+        if unaligned or self._last_write.get(source.buffer, -1) > self._index:
+            return False
+        self._moved[copy.buffer] = source.buffer, source.offset
+        return True
+
+
+def _alive(kernels: list[Kernel], plan: Plan) -> list[Kernel]:
+    """Drop the kernels that nobody can tell from their absence."""
+    needed = {*plan.bases, *(view.buffer for view in plan.inputs if view)}
+    kept = []
+    for kernel in reversed(kernels):
+        unused = not any(
+            view.buffer in needed for view in (*kernel.results, *kernel.writes) if view
+        )
+        if not (unused and is_silent(kernel, plan)):
+            needed.update(view.buffer for view in kernel.operands())
+            kept.append(kernel)
+    return kept[::-1]
+
+
+def _is_function(kernel: Kernel) -> bool:
+    """Whether the results depend on the arguments alone, and there is no other effect."""
+    return not kernel.writes and _is_repeatable(kernel.op)
+
+
+@cache
+def _is_repeatable(op: Operator) -> bool:
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    return not random and operator_name(op) not in _UNINITIALISED
+
+
+@cache
+def _is_usually_silent(op: Operator) -> bool:
+    listed = torch.Tag.pointwise in op.tags or operator_name(op) in _SILENT
+    return listed and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def is_silent(kernel: Kernel, plan: Plan) -> bool:
+    """Whether a kernel that ran once can never raise, warn or draw a random number."""
+    if not _is_usually_silent(kernel.op):
+        return False
+    if any(type(value) is Slot for value in kernel.arguments.values()):
+        return False  # a number may be out of range
+    name, value = operator_name(kernel.op).rstrip("_"), kernel.arguments.get("value")
+    dtypes = {plan.buffers[view.buffer].dtype for view in (*kernel.results, *kernel.writes) if view}
+    if name == "masked_fill" and type(value) is View:  # so may a tensor's value, in another dtype
+        return dtypes == {plan.buffers[value.buffer].dtype}
+    return name not in _DIVIDES or all(dtype.is_floating_point for dtype in dtypes)
