@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
 
 from sot import flags
 from sot.private_torch import Operator
@@ -26,9 +25,9 @@ class Refused(Exception):
 
 
 class Unreplayable(Exception):
-    """These nodes or operators turn out to need eager. Nothing of the call has taken effect."""
+    """These operators, or nodes by position, need eager. Nothing of the call has taken effect."""
 
-    def __init__(self, refusals: dict[Node | Operator, Refusal]) -> None:
+    def __init__(self, refusals: dict[int | Operator, Refusal]) -> None:
         super().__init__("; ".join(refusal.reason for refusal in refusals.values()))
         self.refusals = refusals
 

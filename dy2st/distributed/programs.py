@@ -38,7 +38,7 @@ def get_program(wrapped: Any) -> DistProgram:
         )
     modules = [segment.graph_module for segment in static._segments()]
     programs = [module.meta.get("distributed") for module in modules if module is not None]
-    graphs = tuple(str(program.latest) for program in programs if program and program.latest)
+    graphs = tuple(filter(None, (str(program) for program in programs if program)))
     return DistProgram(graphs, wrapped.state_dict() if is_module else {})
 
 

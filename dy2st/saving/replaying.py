@@ -15,8 +15,8 @@ from dy2st.saving.values import Number, Rows, as_tensor, translated_errors, unsa
 from sot import private_torch
 from sot.ir.checks import check
 from sot.ir.control import Body, Cond, Control, Read, Require
-from sot.ir.lowering.aten import call_name
 from sot.ir.modes import MODE_SWITCHES
+from sot.ir.nodes import call_name
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute
 from sot.private_torch import exporter, shares_storage
 from sot.trees import leaves, map_leaves

@@ -1,7 +1,7 @@
 """Backends turn a traced graph into a callable. This module finds one by name."""
 
-from collections.abc import Callable
-from functools import cache
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,27 +10,25 @@ from torch.fx import GraphModule
 from sot import flags, native
 from sot.backends import choice
 from sot.backends.compilers import NamedCompiler
+from sot.backends.lowering import LoweringBackend
 from sot.backends.regions import ReplayBackend
 from sot.codegen import library
 from sot.drivers.inductor import jobs
 from sot.flags import IrMode
-from sot.ir import lowering
-from sot.ir.control import Run
-from sot.ir.source import blame
-from sot.ir.subgraph import Subgraph, to_function
+from sot.ir.culprits import acquit, blame
+from sot.ir.subgraph import Backend, Run, Subgraph, to_function
+from sot.rewrites.rules import use_rules
 
-__all__ = ["Backend", "blame", "build", "is_ours", "resolve", "settle"]
-
-Backend = Callable[[GraphModule, list[Any]], Callable[..., tuple[Any, ...]]]
+__all__ = ["Backend", "acquit", "blame", "build", "is_ours", "resolve", "settle"]
 
 
-def eager(graph_module: GraphModule, inputs: list[Any]) -> Callable[..., tuple[Any, ...]]:
+def eager(graph_module: GraphModule, inputs: list[Any]) -> Run:
     """Call the graph's operations one by one."""
     return to_function(Subgraph.whole(graph_module))
 
 
 _OURS: dict[str, Backend] = {**choice.BACKENDS, "eager": eager}
-_named_compiler = cache(NamedCompiler)
+_named_compiler = functools.cache(NamedCompiler)
 
 
 def resolve(spec: str | Backend) -> Backend:
@@ -61,7 +59,14 @@ def is_ours(backend: Backend) -> bool:
 
 def build(module: GraphModule, inputs: list[Any], ir_mode: IrMode, backend: Backend) -> Run:
     """Return a function that does what the graph does, through `backend`."""
-    return lowering.build(module, inputs, ir_mode, backend)
+    if ir_mode is IrMode.PRIM:
+        use_rules(module)
+    if isinstance(backend, ReplayBackend):  # a plan is made of ATen calls in every mode
+        backend = replace(backend, ir_mode=ir_mode)
+    elif ir_mode is not IrMode.TORCH:
+        dynamic = bool(module.meta.get("dynamic"))
+        backend = LoweringBackend(inner=backend, ir_mode=ir_mode, dynamic=dynamic)
+    return backend(module, inputs)
 
 
 def settle() -> None:

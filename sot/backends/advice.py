@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-from sot.record.rules import call_name
+from sot.ir.nodes import call_name
 from sot.refusals import Refusal
 
 _OPTIMIZERS = Path(torch.optim.__file__).parent

@@ -1,10 +1,7 @@
-"""torch.compile's backends. They take fixed sizes and tensor inputs and outputs only.
-
-Inductor is the exception: it is a second tier above the replay, and no call waits for it.
-"""
+"""torch.compile's backends. They take fixed sizes and tensor inputs and outputs only."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +10,23 @@ from torch.fx import Graph, GraphModule, Node
 
 from sot import private_torch
 from sot.backends import partition
+from sot.backends.cache import Cache
 from sot.drivers import overlaps
+from sot.drivers.budget import Stored, clock
 from sot.ir.checks import CheckFailed
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute, to_function
+from sot.ir.nodes import call_name, is_differentiation, is_pure
+from sot.ir.plan import Tally, is_plain
+from sot.ir.subgraph import Run, Subgraph, arguments_of, call_node, substitute, to_function
+from sot.ops.calls import METADATA, STORAGE_READS
+from sot.ops.kernels import facts_of
 from sot.private_torch import Operator
-from sot.record import keys, rules
+from sot.record import keys
+from sot.record.lineage import edges_of
 from sot.report import note
 from sot.trees import map_leaves, tensors_in
 
 _MOST_COMPILATIONS = 8
-_MOST_SIGHTINGS = 2048
-Run = Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class NamedCompiler:
         eager = {
             node
             for node in subgraph.nodes
-            if node.target in MODE_SWITCHES or rules.call_name(node) in rules.STORAGE_READS
+            if node.target in MODE_SWITCHES or call_name(node) in STORAGE_READS
         }
         return partition.split(subgraph, eager, bool, lambda part: _Specialised(self.name, part))
 
@@ -47,35 +49,41 @@ class _Specialised:
     def __init__(self, name: str, subgraph: Subgraph) -> None:
         self._name, self._subgraph = name, subgraph
         self._eager = to_function(subgraph)
-        self._compiled: dict[Hashable, Run] = {}
-        self._seen: set[int] = set()
+        self._differentiates = any(map(is_differentiation, subgraph.nodes))
+        self._cache, self._tally = Cache(forced=True), Tally()
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        if private_torch.interposed_mode() or not all(map(rules.is_plain, tensors_in(inputs))):
+        if private_torch.interposed_mode() or not all(map(is_plain, tensors_in(inputs))):
+            return self._eager(*inputs)
+        # A compiler would take the inputs for leaves, and find no way back through their history.
+        if self._differentiates and edges_of(tensors_in(inputs)):
             return self._eager(*inputs)
         key = keys.exact(inputs)
-        run = self._compiled.get(key) or self._compile_if_due(key, inputs)
-        return run(*inputs)
+        stored = self._cache.shelf.get(key) or self._compile_if_due(key, inputs)
+        if stored is None:
+            return self._eager(*inputs)
+        stored.used = next(clock)
+        outputs = stored.replay.run(inputs, ())
+        return self._eager(*inputs) if outputs is None else outputs
 
-    def _compile_if_due(self, key: Hashable, inputs: Sequence[Any]) -> Run:
-        if len(self._compiled) >= _MOST_COMPILATIONS:
+    def _compile_if_due(self, key: keys.Key, inputs: Sequence[Any]) -> Stored | None:
+        if self._tally.compilations >= _MOST_COMPILATIONS:
             self._note("budget", f"{self._name} has compiled {_MOST_COMPILATIONS} variants already")
-            return self._eager
-        if self._compiled and hash(key) not in self._seen:
-            if len(self._seen) >= _MOST_SIGHTINGS:
-                self._seen.clear()
-            self._seen.add(hash(key))
-            return self._eager
+            return None
+        if not (seen := self._cache.sight(key)) or not self._cache.make_room(seen):
+            return None
+        stored = None
         try:
-            run = _compile(self._name, self._subgraph, inputs)
+            stored = Stored(_Code(self._name, self._subgraph, inputs))
+            self._cache.store(key, stored)
         except CheckFailed:
-            return self._eager
+            return None
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
             self._note("compiler-failed", f"{self._name} raised {type(error).__name__}: {summary}")
-            run = self._eager
-        self._compiled[key] = run
-        return run
+            self._cache.refuse(key)
+        self._tally.compilations += 1
+        return stored
 
     def _note(self, code: str, reason: str) -> None:
         note("refusal", code, reason, self._subgraph.place)
@@ -88,34 +96,38 @@ class _Writes(private_torch.Interceptor):
         self.storages: set[torch.UntypedStorage] = set()
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        names = [argument.name for argument in private_torch.arguments(op)]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
+        facts = facts_of(op)
+        targets = tensors_in(facts.written(facts.named(args, kwargs)))
         self.storages.update(tensor.untyped_storage() for tensor in targets)
         return op(*args, **kwargs)
 
 
-def _compile(name: str, subgraph: Subgraph, inputs: Sequence[Any]) -> Run:
-    compiler = private_torch.lookup_compiler(name)
-    with private_torch.fake_tensors() as to_fake:
-        fakes = list(map(to_fake, tensors_in(inputs)))
-        with (writes := _Writes()):
-            module, template = _specialise(subgraph, inputs, to_fake)
-    written = {at for at, fake in enumerate(fakes) if fake.untyped_storage() in writes.storages}
-    with torch.random.fork_rng(devices=[]):
-        compiled = compiler(module, tensors_in(inputs))
-    eager = to_function(subgraph)
+class _Code:
+    """What a compiler has made of a subgraph, for one key."""
 
-    def run(*inputs: Any) -> tuple[Any, ...]:
+    nbytes = 0
+    pools = ()
+
+    def __init__(self, name: str, subgraph: Subgraph, inputs: Sequence[Any]) -> None:
+        compiler, self._place = private_torch.lookup_compiler(name), subgraph.place
+        with private_torch.fake_tensors() as to_fake:
+            fakes = list(map(to_fake, tensors_in(inputs)))
+            with (writes := _Writes()):
+                module, self._template = _specialise(subgraph, inputs, to_fake)
+        self._written = {at for at, t in enumerate(fakes) if t.untyped_storage() in writes.storages}
+        with torch.random.fork_rng(devices=[]):
+            self._compiled = compiler(module, tensors_in(inputs))
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)
         # Compilers postpone writes, and fix the offsets of the aliases that they know of.
-        if written and overlaps.hides_a_write(tensors, written):
-            note("refusal", *overlaps.REFUSAL, subgraph.place)
-            return eager(*inputs)
-        results = iter(compiled(*tensors))
-        return tuple(map_leaves(lambda v: next(results) if v is torch.Tensor else v, template))
-
-    return run
+        if self._written and overlaps.hides_a_write(tensors, self._written):
+            note("refusal", *overlaps.REFUSAL, self._place)
+            return None
+        results = iter(self._compiled(*tensors))
+        return tuple(
+            map_leaves(lambda v: next(results) if v is torch.Tensor else v, self._template)
+        )
 
 
 def _specialise(
@@ -139,8 +151,8 @@ def _specialise(
         on_tensors = tensors_in([args, list(kwargs.values()), result])
         if (
             not tensors_in(result)
-            and rules.call_name(node) in rules.METADATA
-            or (not on_tensors and rules.is_pure(node))
+            and call_name(node) in METADATA
+            or (not on_tensors and is_pure(node))
         ):
             copies[node] = result
         else:

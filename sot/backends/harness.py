@@ -9,31 +9,33 @@ from torch.fx import Node
 
 from sot import private_torch
 from sot.drivers.driver import Replay
+from sot.ir.nodes import call_name
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
 from sot.record.pairs import Pair
 from sot.record.recorder import Recorder, Returned
-from sot.record.rules import call_name
-from sot.refusals import Refusal, Refused, Unreplayable, report
-from sot.report import Place
+from sot.refusals import Refusal, Refused, Unreplayable
 from sot.trees import map_leaves
 
-Run = Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None]
+Reporter = Callable[[Refusal], None]
+Harness = Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None]
 
 
-def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: bool) -> Run | None:
+def harness(
+    subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: bool, report: Reporter
+) -> Harness | None:
     """Return a function of a replay and the inputs, or None if the replay needs no help."""
     slots, arithmetic = recorder.slots.kinds, recorder.slots.arithmetic
     returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
     passed = [output for output in recorder.template if isinstance(output, Node)]
     flat = all(type(output) is Returned for output in recorder.template)
-    work = slots or arithmetic or recorder.switches or recorder.sealed or recorder.history.is_active
+    work = slots or arithmetic or recorder.switches or recorder.sealed or recorder.lineage.is_active
     if flat and recorder.template == returned and not work:
         return None
     writer = FunctionWriter("harness", ["replay", "inputs"])
-    if recorder.history.is_active:
-        check = partial(_needs_eager_autograd, pair, forced, subgraph.place)
-        writer.line(f"if {writer.constant(check)}(): return None")
+    if recorder.lineage.is_active:
+        check = partial(_needs_eager_autograd, subgraph, pair, forced, report)
+        writer.line(f"if {writer.constant(check)}(inputs): return None")
     numbers = [*slots, *passed]
     if numbers or arithmetic:
         used = {arg for node in arithmetic for arg in node.all_input_nodes}
@@ -58,21 +60,28 @@ def harness(subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: b
     for node in recorder.switches:
         writer.line(writer.call(writer.constant(node.target), node.args, node.kwargs))
 
+    positions = {node: at for at, node in enumerate(numbers)}
+
     def refer(leaf: Any) -> Any:
         if isinstance(leaf, Returned):
             return Name(f"tensors[{leaf.index}]")
-        return Name(f"numbers[{numbers.index(leaf)}]") if isinstance(leaf, Node) else leaf
+        return Name(f"numbers[{positions[leaf]}]") if isinstance(leaf, Node) else leaf
 
     writer.line(f"return {writer.expression(map_leaves(refer, tuple(recorder.template)))}")
     return writer.build()
 
 
-def _needs_eager_autograd(pair: Pair | None, forced: bool, place: Place | None) -> bool:
+def _needs_eager_autograd(
+    subgraph: Subgraph, pair: Pair | None, forced: bool, report: Reporter, inputs: Sequence[Any]
+) -> bool:
     if pair is not None and pair.culprits:
-        reason = f"the backward of {call_name(pair.culprits[0])} cannot be replayed"
+        reason = f"the backward of {call_name(subgraph.nodes[pair.culprits[0]])} cannot be replayed"
         raise Unreplayable(dict.fromkeys(pair.culprits, Refusal("gradient", reason)))
     if pair is not None and pair.obstacle is not None and not forced:
         raise Refused(*pair.obstacle)
+    refusal = None if pair is None else pair.objection(inputs)
     if observer := private_torch.autograd_observer():
-        report(Refusal("mode", f"{observer} is active"), place)
-    return observer is not None
+        refusal = Refusal("mode", f"{observer} is active")
+    if refusal:
+        report(refusal)
+    return refusal is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from sot.ir.subgraph import Step, Subgraph, to_function
+from sot.ir.subgraph import Run, Stage, Subgraph, to_function
 
 
 def split(
@@ -15,19 +15,17 @@ def split(
     worthwhile: Callable[[Sequence[Node]], bool],
     make_region: Callable[[Subgraph], Callable[..., Any]],
     cuts: Collection[Node] = (),
+    aside: Callable[[Subgraph], Run | None] = lambda _: None,
 ) -> Callable[..., tuple[Any, ...]]:
     """Return the subgraph as a function in which regions stand in for the runs between `eager`.
 
-    A run also ends before each of `cuts`.
+    A run also ends before each of `cuts`. `aside` may give a function for the other nodes.
     Order never changes, so writes, random draws and errors stay where they were.
     """
-    steps: list[Step] = []
+    steps: list[Stage] = []
     counts = accumulate(int(node in cuts) for node in subgraph.nodes)
     for (is_eager, _), group in groupby(subgraph.nodes, lambda n: (n in eager, next(counts))):
-        nodes = list(group)
-        if is_eager or not worthwhile(nodes):
-            steps += nodes
-        else:
-            part = subgraph.part(nodes)
-            steps.append((part, make_region(part)))
+        part = subgraph.part(list(group))
+        run = aside(part) if is_eager or not worthwhile(part.nodes) else make_region(part)
+        steps += part.nodes if run is None else [(part, run)]
     return to_function(subgraph, steps)

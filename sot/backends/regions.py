@@ -1,74 +1,124 @@
-"""The replay layer: decide, call by call, whether to replay, to record or to run eagerly."""
+"""Decide, call by call, whether a run of nodes replays, is recorded or runs eagerly."""
 
+import logging
 import threading
-import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import GraphModule, Node
 
 from sot import flags, native
 from sot.backends import advice, partition
+from sot.backends.cache import Cache, Sighting
 from sot.backends.harness import harness
-from sot.drivers import budget
-from sot.drivers.budget import Entry, Table, clock
+from sot.drivers import budget, export
+from sot.drivers.budget import Shelf, Stored, clock
 from sot.drivers.driver import Driver, Improvable
+from sot.flags import IrMode
 from sot.ir import modes
-from sot.ir.layers import operations_in
-from sot.ir.plan import Plan
-from sot.ir.subgraph import Subgraph, to_function
+from sot.ir.culprits import accuse_caller
+from sot.ir.modules import to_module
+from sot.ir.nodes import call_name
+from sot.ir.plan import Plan, Tally
+from sot.ir.subgraph import Run, Subgraph, to_function
+from sot.ops.calls import operations_in
 from sot.private_torch import Operator
-from sot.record import keys, rules
-from sot.record.history import edges_of
+from sot.record import keys
+from sot.record.keys import Describe, Key
+from sot.record.lineage import edges_of
 from sot.record.pairs import Pair
 from sot.record.recorder import Recorder
 from sot.record.template import Template
 from sot.refusals import Refusal, Refused, Unreplayable, refusal_for, report
-from sot.report import counters
+from sot.report import Place, counters, logger
+from sot.rewrites.decompose import decompose
 from sot.trees import tensors_in
 
-_MOST_SIGHTINGS = 2048
-_NEVER = -(1 << 62)
 _FEWEST_NODES = 3
 """Below this, looking up a key costs what a replay saves."""
-_FEW_KEYS, _PATIENCE_WITH_MANY = 4, 4
-"""Recording costs ten or twenty eager calls, and among many keys some come twice by chance."""
 _FEWEST_KERNELS_FOR_A_PAIR = 16
 """Below this, a pair's own autograd nodes cost what it saves."""
 
 
-@dataclass(frozen=True)
-class ReplayBackend:
-    """A backend that replays through whichever driver `choose` gives for the input tensors."""
+@dataclass(frozen=True, kw_only=True)
+class RecordingBackend:
+    """A backend that records a graph's calls, and runs their plans through a driver."""
 
-    choose: Callable[[Sequence[torch.Tensor]], Driver | Refusal]
     forced: bool
     """Whether to capture at the first chance, paying or not."""
+    ir_mode: IrMode = IrMode.TORCH
+    role: str = "forward"
+
+    pair_class: ClassVar[type[Pair]] = Pair
+    replays_natively: ClassVar[bool] = True
+    """False if its drivers only hand plans on to another backend."""
 
     @property
     def ignores_cost(self) -> bool:
         return self.forced or not flags.SOT_TIERING.get()
 
-    def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Run:
         subgraph = Subgraph.whole(graph_module)
-        switches = [node for node in subgraph.nodes if node.target in modes.MODE_SWITCHES]
-        varying = {node for node in switches if node.users or node.all_input_nodes}
-        if varying or not self.is_worthwhile(subgraph.nodes):
-            return partition.split(subgraph, varying, self.is_worthwhile, self.region)
-        return self.region(subgraph)
+        make = partial(self.region, tally=Tally())
+        eager = set(filter(self.stays_eager, subgraph.nodes))
+        if eager or not self.is_worthwhile(subgraph.nodes):
+            return partition.split(subgraph, eager, self.is_worthwhile, make, (), self.aside)
+        return make(subgraph)
 
     def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
         calls = [node for node in nodes if node.target not in modes.MODE_SWITCHES]
-        count = sum(operations_in(rules.call_name(node)) for node in calls)
+        count = sum(operations_in(call_name(node)) for node in calls)
         return count >= (1 if self.ignores_cost else _FEWEST_NODES)
 
     def region(
-        self, subgraph: Subgraph, exposed: Collection[Node] | None = None
-    ) -> Callable[..., tuple[Any, ...]]:
-        return Region(subgraph, self, exposed).call
+        self, subgraph: Subgraph, tally: Tally, exposed: Collection[Node] | None = None
+    ) -> Run:
+        return Region(subgraph, self, tally, exposed).call
+
+    def driver(self, tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+        """For a call with these input tensors."""
+        raise NotImplementedError
+
+    # What a backend that does not replay its plans itself may change
+
+    def stays_eager(self, node: Node) -> bool:
+        """Whether that is clear without a recording."""
+        return node.target in modes.MODE_SWITCHES and bool(node.users or node.all_input_nodes)
+
+    def with_neighbours(self, refusals: dict[Node, Refusal], nodes: Sequence[Node]) -> set[Node]:
+        """The nodes that run eagerly because of these refusals."""
+        return set(refusals)
+
+    def aside(self, subgraph: Subgraph) -> Run | None:
+        """What runs nodes that have no plan, if they are not simply to be called."""
+        return None
+
+    def describer(self, describe: Describe) -> Describe:
+        return describe
+
+    def obstacle(self, inputs: Sequence[Any]) -> Refusal | None:
+        return keys.obstacle(inputs)
+
+    def report(self, refusal: Refusal, place: Place | None) -> None:
+        report(refusal, place)
+
+    def introduce(self, stored: Stored, recorder: Recorder, inputs: Sequence[Any]) -> Any:
+        """Called with a new replay. May return outputs to replace those of the recording."""
+        if not flags.SOT_TIERING.get() and isinstance(stored.replay, Improvable):
+            stored.replay.improve(recorder.slots.examples)
+
+
+@dataclass(frozen=True)
+class ReplayBackend(RecordingBackend):
+    """Replays through whichever driver `choose` gives for the input tensors."""
+
+    choose: Callable[[Sequence[torch.Tensor]], Driver | Refusal]
+
+    def driver(self, tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
+        return self.choose(tensors)
 
 
 class Region:
@@ -79,27 +129,29 @@ class Region:
     """
 
     def __init__(
-        self, subgraph: Subgraph, backend: ReplayBackend, exposed: Collection[Node] | None = None
+        self,
+        subgraph: Subgraph,
+        backend: RecordingBackend,
+        tally: Tally,
+        exposed: Collection[Node] | None = None,
     ) -> None:
-        self._subgraph, self._backend, self._exposed = subgraph, backend, exposed
-        self._eager = to_function(subgraph)
-        self._parts: Callable[..., tuple[Any, ...]] | None = None
-        self._banned: dict[Node | Operator, Refusal] = {}
+        self._subgraph, self._backend = subgraph, backend
+        self._tally, self._exposed = tally, exposed
+        self._unplanned: Run | None = None
+        self._parts: Run | None = None
+        self._banned: dict[int | Operator, Refusal] = {}
         """What the next recording refuses, whatever it sees of them."""
         self.refused_in: int | None = None
         """For a backward pass that was split: the autograd node to blame, by sequence number."""
-        self._describe: Callable[[Sequence[Any], bytes], Hashable] | None = None
+        self._describe: Describe | None = None
+        self._in_python = backend.describer(keys.describe)
         self._needs_runtime: bool | None = None
         self._pinned = bytes(len(subgraph.inputs))
         """Marks the int inputs that are part of the key."""
-        self._table = Table()
-        self._early = Table()
+        self._cache = Cache(backend.forced)
+        self._early = Shelf()
         """Replays under keys that Python described, from before the native runtime was loaded."""
-        self._sightings: dict[int, list[int]] = {}
-        """By the hash of a key without a replay: how often it came, and since when."""
-        self._patience = 1 if backend.forced else 2
-        self._last_nbytes = 0
-        self._watched: list[weakref.ref[Any]] = []
+        self._count = int(backend.replays_natively)
         self._lock = threading.Lock()
 
     @property
@@ -111,17 +163,17 @@ class Region:
             return self._parts(*inputs)
         describe = self._describe or self._find_describe(inputs)
         if describe is None:
-            return self._eager(*inputs)
+            return self._eager(inputs)
         key = describe(inputs, self._pinned)
-        entry = self._table.get(key)
-        if entry is None and (entry := self._take_early(key, inputs)) is None:
+        stored = self._cache.shelf.get(key)
+        if stored is None and (stored := self._take_early(key, inputs)) is None:
             return self._miss(key, inputs)
-        entry.used = next(clock)
+        stored.used = next(clock)
         try:
-            if entry.harness is None:
-                outputs = entry.replay.run(inputs, ())
+            if stored.run is None:
+                outputs = stored.replay.run(inputs, ())
             else:
-                outputs = entry.harness(entry.replay, inputs)
+                outputs = stored.run(stored.replay, inputs)
         except Refused as refused:
             self._refuse(key, refused.refusal)
             outputs = None
@@ -129,64 +181,65 @@ class Region:
             self._banned |= found.refusals
             self._forget()
             outputs = None
+        except BaseException as error:
+            accuse_caller(error, self._subgraph.nodes)
+            raise
         if outputs is None:
-            return self._eager(*inputs)
-        counters.replays += 1
+            return self._eager(inputs)
+        counters.replays += self._count
         return outputs
 
-    def _find_describe(self, inputs: Sequence[Any]) -> Callable[..., Hashable] | None:
+    def _eager(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        if self._unplanned is None:
+            self._unplanned = self._backend.aside(self._subgraph) or to_function(self._subgraph)
+        return self._unplanned(*inputs)
+
+    def _key(self, inputs: Sequence[Any]) -> Key:
+        return (self._describe or self._in_python)(inputs, self._pinned)
+
+    def _find_describe(self, inputs: Sequence[Any]) -> Describe | None:
         """Keys are native once the runtime is loaded. None: no replay could pay before then."""
         if runtime := native.runtime():
-            self._early, self._table = self._table or self._early, Table()
-            self._sightings.clear()
-            self._describe = runtime.describe
+            self._early.update(self._cache.shelf)
+            self._cache.clear()
+            self._describe = self._backend.describer(runtime.describe)
             return self._describe
         if self._needs_runtime is None:
             on_host = all(tensor.is_cpu for tensor in tensors_in(inputs))
             self._needs_runtime = on_host and not self._backend.forced
-        return None if self._needs_runtime else keys.describe
+        return None if self._needs_runtime else self._in_python
 
-    def _take_early(self, key: Hashable, inputs: Sequence[Any]) -> Entry | None:
+    def _take_early(self, key: Key, inputs: Sequence[Any]) -> Stored | None:
         if not self._early:
             return None
-        driver = self._backend.choose(tensors_in(inputs))
+        driver = self._backend.driver(tensors_in(inputs))
         if isinstance(driver, Refusal) or not driver.available():
             return None
-        entry = self._early.pop(keys.describe(inputs, self._pinned), None)
-        if entry is None or entry.plan is None:
+        if (stored := self._early.pop(self._in_python(inputs, self._pinned), None)) is None:
             return None
         try:
-            entry.replay, entry.plan = driver.load(entry.plan, entry.static), None
+            if stored.source is not None:
+                stored.replay, stored.source = driver.load(*stored.source), None
         except Refused:
             return None
-        self._table[key] = entry
-        return entry
+        self._cache.store(key, stored)
+        return stored
 
-    def _miss(self, key: Hashable, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        if len(self._sightings) >= _MOST_SIGHTINGS:
-            self._sightings.clear()
-        seen = self._sightings.setdefault(hash(key), [0, next(clock)])
-        seen[0] += 1
-        due = self._is_due(seen[0])
-        if due and self._lock.acquire(blocking=False):
+    def _miss(self, key: Key, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        seen = self._cache.sight(key)
+        if seen and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):
                     return self._record(key, inputs, driver)
             finally:
                 self._lock.release()
-        elif due:
-            seen[0] -= 1
-        return self._eager(*inputs)
+        elif seen:
+            seen.count -= 1
+        return self._eager(inputs)
 
-    def _is_due(self, sightings: int) -> bool:
-        """Whether to try recording: at 1, 2, 4 and 8 sightings, then at a steady rate."""
-        if sightings < 0 or (sightings % budget.SIGHTINGS_TO_EVICT and sightings.bit_count() > 1):
-            return False
-        return sightings >= self._patience or not flags.SOT_TIERING.get()
-
-    def _admit(self, key: Hashable, inputs: Sequence[Any], seen: list[int]) -> Driver | None:
+    def _admit(self, key: Key, inputs: Sequence[Any], seen: Sighting) -> Driver | None:
         """Return the driver to record this call with, if it should be recorded."""
-        driver = keys.obstacle(inputs) or self._backend.choose(tensors_in(inputs))
+        driver = self._backend.obstacle(inputs) or self._backend.driver(tensors_in(inputs))
         if isinstance(driver, Refusal):
             if driver.code == "mode":  # a native key does not show every mode, and modes end
                 self._note(driver)
@@ -194,36 +247,33 @@ class Region:
                 self._refuse(key, driver)
             return None
         # Another thread may have changed what a key holds since this one was made.
-        stale = key != (self._describe or keys.describe)(inputs, self._pinned)
-        if stale or not driver.available():
-            seen[0] -= 1
+        if key != self._key(inputs) or not driver.available():
+            seen.count -= 1
             return None
-        idle_since = seen[1] if seen[0] >= budget.SIGHTINGS_TO_EVICT else -1
-        seen[1] = next(clock)
-        if not budget.make_room(self._table, self._last_nbytes, idle_since):
+        if not self._cache.make_room(seen):
             self._note(Refusal("budget", "the replay budget is taken by shapes still in use"))
             return None
         return driver
 
-    def _record(self, key: Hashable, inputs: Sequence[Any], driver: Driver) -> tuple[Any, ...]:
+    def _record(self, key: Key, inputs: Sequence[Any], driver: Driver) -> tuple[Any, ...]:
         described = zip(self._subgraph.inputs, inputs, self._pinned, strict=True)
         varying = {
             node for node, value, pin in described if type(value) in (int, float) and not pin
         }
         recorder = Recorder(self._subgraph, inputs, varying, driver, self._banned)
-        before = modes.ambient()
+        recorder.plan.tally, before = self._tally, modes.ambient()
         counters.recordings += 1
         outputs = recorder.run()
-        self._patience = max(self._patience, 2)
         if recorder.refusals or recorder.eager_views:
-            self._split(recorder, outputs, {*recorder.refusals, *recorder.eager_views})
+            refused = self._backend.with_neighbours(recorder.refusals, self._subgraph.nodes)
+            self._split(recorder, outputs, refused | recorder.eager_views)
         elif recorder.differentiable and modes.ambient() != before:
             self._split(recorder, outputs, set(recorder.switches))  # a dry run would repeat them
         elif recorder.slots.pinned:
             self._pin(recorder.slots.pinned, inputs)
         else:
             try:
-                self._keep(key, inputs, outputs, recorder, driver)
+                return self._keep(key, inputs, outputs, recorder, driver) or outputs
             except Exception as error:
                 self._refuse(key, refusal_for(error))
         return outputs
@@ -240,17 +290,20 @@ class Region:
         eager: Collection[Node],
         cuts: Collection[Node] = (),
     ) -> None:
+        backend = self._backend
         for node, refusal in recorder.refusals.items():
-            report(advice.extend(refusal, node), node.meta.get("place"))
+            backend.report(advice.extend(refusal, node), node.meta.get("place"))
 
         def is_worthwhile(nodes: Sequence[Node]) -> bool:
-            return self._backend.is_worthwhile([node for node in nodes if node in recorder.busy])
+            return backend.is_worthwhile([node for node in nodes if node in recorder.busy])
 
-        exposed = recorder.history.exposed_nodes(self._exposed_edges(outputs), recorder.refusals)
+        exposed = recorder.lineage.exposed_nodes(self._exposed_edges(outputs), recorder.refusals)
         exposed.update(self._subgraph.results() if self._exposed is None else self._exposed)
-        make = partial(self._backend.region, exposed=exposed)
+        make = partial(backend.region, tally=self._tally, exposed=exposed)
         self.refused_in = recorder.tape.refused_in
-        self._parts = partition.split(self._subgraph, eager, is_worthwhile, make, cuts)
+        self._parts = partition.split(
+            self._subgraph, eager, is_worthwhile, make, cuts, backend.aside
+        )
         self._forget()
 
     def _pin(self, nodes: set[Node], inputs: Sequence[Any]) -> None:
@@ -258,42 +311,50 @@ class Region:
         marks = zip(self._subgraph.inputs, self._pinned, strict=True)
         self._pinned = bytes(pin or node in nodes for node, pin in marks)
         self._forget()
-        key = (self._describe or keys.describe)(inputs, self._pinned)
-        self._sightings[hash(key)] = [1, next(clock)]
+        self._cache.sight(self._key(inputs))
 
     def _keep(
         self,
-        key: Hashable,
+        key: Key,
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         recorder: Recorder,
         driver: Driver,
-    ) -> None:
+    ) -> tuple[Any, ...] | None:
         static = [
             bool(node.meta.get("static"))
             for node, value in zip(self._subgraph.inputs, inputs, strict=True)
             for _ in tensors_in(value)
         ]
-        plan, pair, forced = recorder.plan, None, self._backend.ignores_cost
-        if not (forced or _pays(plan, static, driver, bool(recorder.differentiable))):
+        backend, plan, pair = self._backend, recorder.plan, None
+        if not (backend.ignores_cost or _pays(plan, static, driver, bool(recorder.differentiable))):
             raise Refused("no-gain", "a replay would save less time than it costs")
         if recorder.differentiable:
             if (pair := self._pair(inputs, outputs, recorder, static)) is None:
-                return
+                return None
             plan = pair.template.plan
+        plan = self._lowered(plan, static, driver)
         replay = driver.load(plan, static)
-        if not flags.SOT_TIERING.get() and isinstance(replay, Improvable):
-            replay.improve(recorder.slots.examples)
+        note = partial(backend.report, place=self._subgraph.place)
+        stored = Stored(replay, harness(self._subgraph, recorder, pair, backend.ignores_cost, note))
+        replaced: tuple[Any, ...] | None = backend.introduce(stored, recorder, inputs)
         if replay.nbytes > budget.limit():
             raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
-        run = harness(self._subgraph, recorder, pair, forced)
-        self._table[key] = Entry(replay, run, next(clock), None if self._describe else plan, static)
-        self._sightings.pop(hash(key), None)
-        if len(self._table) >= _FEW_KEYS and not self._backend.forced:
-            self._patience = max(self._patience, _PATIENCE_WITH_MANY)
-        self._last_nbytes = replay.nbytes
-        self._watch([t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)])
-        budget.enforce()
+        if self._describe is None and backend.replays_natively:
+            stored.source = plan, static
+        weights = [t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)]
+        self._cache.clear_without(driver.core(weight).untyped_storage() for weight in weights)
+        self._cache.store(key, stored)
+        return replaced
+
+    def _lowered(self, plan: Plan, static: Sequence[bool], driver: Driver) -> Plan:
+        mode = self._backend.ir_mode
+        plan = decompose(plan, driver) if mode is IrMode.PRIM else plan
+        if mode is not IrMode.TORCH and logger.isEnabledFor(logging.DEBUG):
+            module = to_module(export.Export(plan, static).subgraph, mode, self._backend.role)
+            text = module.print_readable(print_output=False)
+            logger.debug("Graph in IR mode %s:\n%s", mode.name, text)
+        return plan
 
     def _pair(
         self, inputs: Sequence[Any], outputs: Sequence[Any], recorder: Recorder, static: list[bool]
@@ -302,44 +363,29 @@ class Region:
         template, edges = Template(self._subgraph, inputs, recorder), self._exposed_edges(outputs)
         exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
         if template.feeders(exposed, template.roots) and not template.is_spent:
-            if not (cuts := recorder.history.cuts(edges, set(recorder.differentiable.values()))):
+            if not (cuts := recorder.lineage.cuts(edges, set(recorder.differentiable.values()))):
                 raise Refused("gradient", "one differentiable output feeds another")
             self._split(recorder, outputs, (), cuts)
             return None
-        make = partial(Region, backend=replace(self._backend, forced=True))
-        return Pair(template, exposed, inputs, static, make, self._subgraph.place)
+        backend = replace(self._backend, forced=True, role="backward")
 
-    def _watch(self, parameters: list[torch.nn.Parameter]) -> None:
-        """Drop the replays when all these parameters are freed, since the graph may outlive them.
+        def make(backward: Subgraph) -> Region:
+            return Region(backward, backend, Tally())
 
-        The references are to storages, because `swap_tensors` refuses a weakly referenced tensor.
-        """
-        storages, this = {p.untyped_storage() for p in parameters}, weakref.ref(self)
-        left = len(storages)
-
-        def freed(_: object) -> None:
-            nonlocal left
-            left -= 1
-            if not left and (region := this()) is not None:
-                region._forget()
-                region._patience *= 2
-
-        self._watched = [weakref.ref(storage, freed) for storage in storages]
+        return backend.pair_class(template, exposed, inputs, static, make, self._subgraph.place)
 
     def _forget(self) -> None:
-        self._table.clear()
+        self._cache.clear()
         self._early.clear()
-        self._sightings.clear()
 
-    def _refuse(self, key: Hashable, refusal: Refusal) -> None:
-        self._table.pop(key, None)
-        self._sightings[hash(key)] = [_NEVER, 0]
+    def _refuse(self, key: Key, refusal: Refusal) -> None:
+        self._cache.refuse(key)
         self._note(refusal)
 
     def _note(self, refusal: Refusal) -> None:
-        report(refusal, self._subgraph.place)
+        self._backend.report(refusal, self._subgraph.place)
 
 
 def _pays(plan: Plan, static: Sequence[bool], driver: Driver, is_pair: bool) -> bool:
-    is_long_enough = not is_pair or rules.launches(plan) >= _FEWEST_KERNELS_FOR_A_PAIR
+    is_long_enough = not is_pair or plan.launches >= _FEWEST_KERNELS_FOR_A_PAIR
     return is_long_enough and driver.pays(plan, static)

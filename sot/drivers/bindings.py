@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from sot import private_torch
-from sot.drivers import graph_rules
 from sot.drivers.pools import is_in_a_pool
 from sot.ir.plan import Plan, View
+from sot.ops import capturable
 from sot.refusals import Refusal, Refused, Unreplayable
 
 Tensors = Sequence[torch.Tensor]
@@ -61,7 +61,7 @@ class Bindings:
         """For each buffer: its first tensor, the bytes before that one's start, and its size."""
         self.freed: Counter[int] = Counter()
         """By input position: how often memory that a graph was bound to has been freed."""
-        self._scatters = [k for k in plan.kernels if graph_rules.writes_chosen_elements(k.op)]
+        self._scatters = [k for k in plan.kernels if capturable.writes_chosen_elements(k.op)]
         scattered = {view.buffer for kernel in self._scatters for view in kernel.writes}
         stay = {b for b, at in self._members.items() if all(static[i] for i in at)}
         self._bind([buffer for buffer in self._members if buffer in stay or buffer in scattered])

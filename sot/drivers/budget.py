@@ -3,13 +3,14 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from sot import flags
 from sot.drivers.driver import Replay
 from sot.ir.plan import Plan
+from sot.record.keys import Key
 
 MOST_KEYS = 64
 """Replays for one region."""
@@ -20,26 +21,26 @@ clock = itertools.count()
 
 
 @dataclass(slots=True)
-class Entry:
+class Stored:
     replay: Replay
-    harness: Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None] | None
-    used: int
-    plan: Plan | None
-    """Kept while the native runtime may still arrive."""
-    static: list[bool]
+    run: Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None] | None = None
+    """What calls the replay, if it needs help."""
+    source: tuple[Plan, list[bool]] | None = None
+    """What the replay was loaded from, while the native runtime may still arrive."""
+    used: int = field(default_factory=clock.__next__)
 
 
-class Table(dict[Hashable, Entry]):
-    """One region's replays, by key. It counts towards the budget for as long as it lives."""
+class Shelf(dict[Key, Stored]):
+    """One cache's replays, by key. It counts towards the budget for as long as it lives."""
 
     def __init__(self) -> None:
         super().__init__()
         name = id(self)
-        tables = _tables  # module globals may be gone when the callback runs at exit
-        tables[name] = weakref.ref(self, lambda _: tables.pop(name, None))
+        shelves = _shelves  # module globals may be gone when the callback runs at exit
+        shelves[name] = weakref.ref(self, lambda _: shelves.pop(name, None))
 
 
-_tables: dict[int, weakref.ref[Table]] = {}
+_shelves: dict[int, weakref.ref[Shelf]] = {}
 
 
 def limit() -> int:
@@ -47,7 +48,7 @@ def limit() -> int:
 
 
 def in_use() -> int:
-    return _total([entry.replay for _, _, entry in _oldest_first()])
+    return _total([stored.replay for _, _, stored in _oldest_first()])
 
 
 def _total(replays: list[Replay]) -> int:
@@ -55,13 +56,13 @@ def _total(replays: list[Replay]) -> int:
     return sum(replay.nbytes for replay in replays) + sum(pool.nbytes for pool in pools)
 
 
-def make_room(table: Table, nbytes: int, idle_since: int) -> bool:
+def make_room(shelf: Shelf, nbytes: int, idle_since: int) -> bool:
     """Make room for one more replay, evicting only those unused since that tick of the clock."""
-    if len(table) >= MOST_KEYS:
-        _, key, entry = _oldest_first(table)[0]
-        if entry.used > idle_since:
+    if len(shelf) >= MOST_KEYS:
+        _, key, stored = _oldest_first(shelf)[0]
+        if stored.used > idle_since:
             return False
-        table.pop(key, None)
+        shelf.pop(key, None)
     return free(nbytes, idle_since)
 
 
@@ -76,24 +77,24 @@ def enforce() -> None:
 
 
 def _evict(allowed: int, idle_since: int) -> bool:
-    entries = _oldest_first()
-    excess = _total([entry.replay for _, _, entry in entries]) - allowed
-    users = Counter(pool for _, _, entry in entries for pool in entry.replay.pools)
+    everything = _oldest_first()
+    excess = _total([stored.replay for _, _, stored in everything]) - allowed
+    users = Counter(pool for _, _, stored in everything for pool in stored.replay.pools)
     victims = []
-    for table, key, entry in entries:
-        if excess <= 0 or entry.used > idle_since:
+    for shelf, key, stored in everything:
+        if excess <= 0 or stored.used > idle_since:
             break
-        victims.append((table, key))
-        users.subtract(pools := entry.replay.pools)
-        excess -= entry.replay.nbytes + sum(pool.nbytes for pool in pools if not users[pool])
+        victims.append((shelf, key))
+        users.subtract(pools := stored.replay.pools)
+        excess -= stored.replay.nbytes + sum(pool.nbytes for pool in pools if not users[pool])
     if excess <= 0:
-        for table, key in victims:
-            table.pop(key, None)
+        for shelf, key in victims:
+            shelf.pop(key, None)
     return excess <= 0
 
 
-def _oldest_first(only: Table | None = None) -> list[tuple[Table, Hashable, Entry]]:
+def _oldest_first(only: Shelf | None = None) -> list[tuple[Shelf, Key, Stored]]:
     # Each copy is one atomic step, so other threads and finalizers need no lock.
-    tables = [ref() for ref in _tables.copy().values()] if only is None else [only]
-    found = [(t, key, entry) for t in tables if t for key, entry in dict.copy(t).items()]
+    shelves = [ref() for ref in _shelves.copy().values()] if only is None else [only]
+    found = [(t, key, stored) for t in shelves if t for key, stored in dict.copy(t).items()]
     return sorted(found, key=lambda item: item[2].used)

@@ -6,9 +6,8 @@ captures only in a process that has no other thread.
 
 import _thread
 import gc
-import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from types import ModuleType
@@ -22,7 +21,9 @@ from sot.drivers.bindings import Tensors
 from sot.drivers.cuda_memory import look_everywhere
 from sot.drivers.graphs import CaptureFailed, Postponed
 from sot.drivers.python_replay import kernel_function
-from sot.ir.plan import Kernel, Output, Plan
+from sot.ir.culprits import failed_kernel
+from sot.ir.plan import Output, Plan
+from sot.ops.kernels import facts_of
 from sot.trees import leaves
 
 _SECONDS_FOR_OTHER_THREADS = 0.1
@@ -58,7 +59,7 @@ def generators_of(plan: Plan, default: torch.Generator) -> list[torch.Generator]
     """Those that the plan may draw from."""
     found = []
     for kernel in plan.kernels:
-        if torch.Tag.nondeterministic_seeded in kernel.op.tags:
+        if facts_of(kernel.op).is_random:
             own = [
                 v for v in leaves([*kernel.arguments.values()]) if isinstance(v, torch.Generator)
             ]
@@ -119,17 +120,10 @@ def _from_python(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise CaptureFailed(error, _culprit(error, kernels, plan)) from None
+        raise CaptureFailed(error, failed_kernel(error)) from None
     finally:
         if was_collecting:
             gc.enable()
     if was_invalid:
         raise CaptureFailed(RuntimeError("a call that a capture forbids has invalidated it"), None)
     return roots
-
-
-def _culprit(error: Exception, kernels: Callable[..., Any], plan: Plan) -> Kernel | None:
-    """After its first line, the function has one for each kernel."""
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [line for frame, line in frames if frame.f_code is kernels.__code__]
-    return plan.kernels[lines[0] - 2] if lines else None

@@ -7,19 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
 
 from sot.ir.plan import Buffer, Kernel, Plan, View
 from sot.private_torch import Operator
 
 _aten = torch.ops.aten
-_NODE = Graph().placeholder("setup")
 
 
 def _add(plan: Plan, op: Operator, arguments: dict[str, Any], like: Buffer) -> View:
     root = View(len(plan.buffers), like.root.size, like.root.stride, 0)
     plan.buffers.append(Buffer(like.dtype, like.device, like.length, root))
-    plan.kernels.append(Kernel(op, arguments, [root], [], _NODE))
+    plan.kernels.append(Kernel(op, arguments, [root], [], 0))
     return root
 
 

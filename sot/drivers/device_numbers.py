@@ -9,7 +9,7 @@ import torch
 
 from sot.ir.plan import Buffer, Kernel, Plan, Slot, View
 from sot.ops import operator_name
-from sot.record.rules import WIDE_FLOATS
+from sot.ops.calls import WIDE_FLOATS
 
 _aten = torch.ops.aten
 # By operator: the arguments that may change, each with the other tensors that the operator takes.

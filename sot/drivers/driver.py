@@ -7,7 +7,7 @@ import torch
 
 from sot.drivers.pools import Pool
 from sot.ir.plan import Kernel, Plan
-from sot.record.tape import Judge
+from sot.record.target import Target
 from sot.refusals import Refusal
 
 
@@ -34,15 +34,18 @@ class Improvable(Protocol):
         """Take a step towards that tier, or with SOT_TIERING off go all the way."""
 
 
-class Driver(Judge, Protocol):
+class Driver(Target):
     def available(self) -> bool:
         """Whether this thread may record now."""
+        return True
 
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
         """Whether replay is likely to beat calling the operators from Python."""
+        return True
 
     def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
         """`static` tells, for each input tensor, whether its address is likely to stay."""
+        raise NotImplementedError
 
 
 def foreign_device(

@@ -23,11 +23,10 @@ from sot.drivers.bindings import (
     Tensors,
     read_inputs,
 )
-from sot.drivers.driver import Replay, foreign_device
+from sot.drivers.driver import Driver, Replay, foreign_device
 from sot.drivers.pools import Pool, is_in_a_pool
 from sot.drivers.python_replay import footprint, output_function
 from sot.ir.plan import Buffer, Kernel, Plan
-from sot.record import rules
 from sot.refusals import Refusal, Refused, Unreplayable, report
 from sot.trees import tensors_in
 
@@ -51,7 +50,7 @@ class CaptureFailed(Exception):
         self.kernel = kernel
 
 
-class Graph(Protocol):
+class DeviceGraph(Protocol):
     """It is destroyed with its last reference."""
 
     def replay(self) -> bool:
@@ -92,7 +91,7 @@ class GraphDevice(Protocol):
 
     def capture(
         self, plan: Plan, tensors: Tensors, numbers: Tensors, pool: Pool
-    ) -> tuple[Graph, list[torch.Tensor]]:
+    ) -> tuple[DeviceGraph, list[torch.Tensor]]:
         """Record the kernels, running none. Gives windows on the roots of the plan's bases.
 
         Raises `Postponed` or `CaptureFailed`.
@@ -100,7 +99,7 @@ class GraphDevice(Protocol):
 
 
 @dataclass(frozen=True)
-class GraphDriver:
+class GraphDriver(Driver):
     device: GraphDevice
 
     def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
@@ -116,7 +115,7 @@ class GraphDriver:
         copied = [b for b, at in read_inputs(plan).items() if not all(static[i] for i in at)]
         nbytes = sum(plan.buffers[buffer].nbytes for buffer in (*copied, *plan.bases))
         added = len(plan.bases) + bool(copied) + nbytes / BYTES_PER_LAUNCH
-        return rules.launches(plan) - added >= _FEWEST_SAVED_LAUNCHES
+        return plan.launches - added >= _FEWEST_SAVED_LAUNCHES
 
     def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
         if not all(self.device.owns(plan.buffers[buffer].device) for buffer in plan.bases):
@@ -131,7 +130,7 @@ class _Capture:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: DeviceGraph,
         pool: Pool,
         stand_ins: dict[int, torch.Tensor],
         roots: list[torch.Tensor],
@@ -357,8 +356,7 @@ class GraphReplay:
         return list(map(watch, self._bindings.bound))
 
     def _note(self, refusal: Refusal) -> None:
-        places = (kernel.node.meta.get("place") for kernel in self._plan.kernels)
-        report(refusal, next(places, None))
+        report(refusal, self._plan.place)
 
 
 def _verdict(failure: CaptureFailed) -> Exception:

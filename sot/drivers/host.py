@@ -5,33 +5,28 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.fx import Node
 
 from sot import native
 from sot.codegen.work import Launch, Move, Work
 from sot.drivers import host_program, overlaps
-from sot.drivers.driver import Replay, foreign_device
+from sot.drivers.driver import Driver, Replay, foreign_device
 from sot.drivers.host_program import Program
 from sot.drivers.python_replay import PythonReplay, footprint
 from sot.drivers.upgrade import Upgrade
+from sot.ir.culprits import accuse
 from sot.ir.plan import Kernel, Plan
+from sot.ops.kernels import facts_of
 from sot.refusals import Refusal, Refused, report
 from sot.trees import tensors_in
 
 _FEWEST_KERNELS = 2
 
 
-class HostDriver:
+class HostDriver(Driver):
     def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
         if kernel.arguments.get("pin_memory"):
             return Refusal("storage", f"{kernel.op} allocates pinned memory")
         return foreign_device(kernel, plan, lambda device: device.type == "cpu")
-
-    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
-        return True
-
-    def available(self) -> bool:
-        return True
 
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
         return len(plan.kernels) >= _FEWEST_KERNELS
@@ -43,8 +38,8 @@ class HostDriver:
 
 class _Loaded(NamedTuple):
     program: object
-    nodes: list[Node | None]
-    """For each step. Only kernels can fail."""
+    kernels: list[Kernel | None]
+    """For each step. Nothing else can fail."""
     first_effect: int
     bumps: dict[int, int]
     """For each input tensor whose version advances: the first step that writes it."""
@@ -63,7 +58,7 @@ class NativeReplay:
         except (OverflowError, RuntimeError, TypeError) as error:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
         self._upgrade = Upgrade(plan) if plan.kernels else None
-        self._place = self._upgrade.place if self._upgrade else None
+        self._place = plan.place
 
     @property
     def is_improving(self) -> bool:
@@ -84,7 +79,7 @@ class NativeReplay:
             tensors = tensors_in(inputs)
             written = [tensors[at] for at, first in loaded.bumps.items() if first < step]
             torch.autograd.graph.increment_version(written)
-            failed_node = loaded.nodes[step] if step >= 0 else None  # noqa: F841 - for `blame`
+            accuse(error, loaded.kernels[step] if step >= 0 else None)
             raise
         if outputs is False:
             report(overlaps.REFUSAL, self._place)
@@ -100,17 +95,17 @@ class NativeReplay:
                 self.nbytes = max(self.nbytes, footprint(ready[0].plan))
         except Exception as error:
             self._upgrade = None
-            report(Refusal("fault", f"optimising a replay raised {error!r}"), upgrade.place)
+            report(Refusal("fault", f"optimising a replay raised {error!r}"), self._place)
 
     def _load(self, program: Program, work: Sequence[Work]) -> _Loaded:
         written = set(program.written)
         work = [item.kernel if isinstance(item, Move) else item for item in work]
         effects = [_has_effect(item, written) for item in work]
-        nodes = [item.node if isinstance(item, Kernel) else None for item in work]
+        kernels = [item if isinstance(item, Kernel) else None for item in work]
         firsts = {b: step for step, item in reversed([*enumerate(work)]) for b in _written(item)}
         plan, first_effect = program.plan, [*effects, True].index(True)
         bumps = {at: firsts[plan.input_view(at).buffer] for at in plan.bumped_by(firsts)}
-        return _Loaded(self._runtime.load(program), nodes, first_effect, bumps)
+        return _Loaded(self._runtime.load(program), kernels, first_effect, bumps)
 
 
 def _written(item: Work) -> list[int]:
@@ -120,5 +115,5 @@ def _written(item: Work) -> list[int]:
 
 
 def _has_effect(item: Work, outer: set[int]) -> bool:
-    random = isinstance(item, Kernel) and torch.Tag.nondeterministic_seeded in item.op.tags
+    random = isinstance(item, Kernel) and facts_of(item.op).is_random
     return random or not outer.isdisjoint(_written(item))

@@ -1,6 +1,7 @@
 """A plan as Python functions: the host's replay without a compiler, and what CUDA captures."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from sot import private_torch
 from sot.drivers import overlaps
 from sot.ir.plan import Kernel, Plan, Slot, View
 from sot.ir.source import FunctionWriter, Name
+from sot.ops.kernels import positional
 from sot.refusals import report
 from sot.trees import leaves, map_leaves, tensors_in
 
@@ -29,6 +31,19 @@ def _restride(tensor: str, layout: View, view: View, is_input: bool) -> str:
     return f"{tensor}.as_strided({view.size}, {view.stride}, {offset})"
 
 
+def spell(plan: Plan, operand: Any) -> Any:
+    """An operand in a function of `tensors` and `numbers`, which names its buffers' roots."""
+    if isinstance(operand, Slot):
+        return Name(f"numbers[{operand.slot}]")
+    if not isinstance(operand, View):
+        return operand
+    buffer = plan.buffers[operand.buffer]
+    root = f"b{operand.buffer}" if buffer.input is None else f"tensors[{buffer.input}]"
+    if operand == buffer.root:
+        return Name(root)
+    return Name(_restride(root, buffer.root, operand, buffer.input is not None))
+
+
 def kernel_function(plan: Plan, bumps: bool = False) -> Callable[..., list[torch.Tensor]]:
     """Return a function from input tensors and numbers to the roots of the returned buffers.
 
@@ -36,25 +51,14 @@ def kernel_function(plan: Plan, bumps: bool = False) -> Callable[..., list[torch
     """
     writer = FunctionWriter("kernels", ["tensors", "numbers"])
 
-    def refer(leaf: Any) -> Any:
-        if isinstance(leaf, Slot):
-            return Name(f"numbers[{leaf.slot}]")
-        if not isinstance(leaf, View):
-            return leaf
-        buffer = plan.buffers[leaf.buffer]
-        root = f"b{leaf.buffer}" if buffer.input is None else f"tensors[{buffer.input}]"
-        if leaf == buffer.root:
-            return Name(root)
-        return Name(_restride(root, buffer.root, leaf, buffer.input is not None))
-
     advance = writer.constant(torch.autograd.graph.increment_version)
     unwritten = {plan.input_view(at).buffer for at in plan.bumped if bumps}
     for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
-        text = _assign(writer, kernel, _call(writer, kernel, refer))
+        text = _assign(writer, kernel, _call(writer, kernel, partial(spell, plan)))
         if first := unwritten.intersection(view.buffer for view in kernel.writes):
             text += "".join(f"; {advance}(tensors[{at}])" for at in plan.bumped_by(first))
             unwritten -= first
-        writer.line(text + "".join(f"; del b{buffer}" for buffer in dead), kernel.node)
+        writer.line(text + "".join(f"; del b{buffer}" for buffer in dead), kernel)
     for at in plan.bumped_by(unwritten):
         writer.line(f"{advance}(tensors[{at}])")
     writer.line(f"return [{', '.join(f'b{buffer}' for buffer in plan.bases)}]")
@@ -63,15 +67,10 @@ def kernel_function(plan: Plan, bumps: bool = False) -> Callable[..., list[torch
 
 def _call(writer: FunctionWriter, kernel: Kernel, refer: Callable[[Any], Any]) -> str:
     named = {name: map_leaves(refer, value) for name, value in kernel.arguments.items()}
-    positional = []
-    for argument in private_torch.arguments(kernel.op):
-        if argument.keyword_only or argument.name not in named:
-            break
-        positional.append(named.pop(argument.name))
     function = private_torch.entry_point(kernel.op)
     if kernel.grad_mode:
         function = torch.enable_grad()(function)
-    return writer.call(writer.constant(function), positional, named)
+    return writer.call(writer.constant(function), *positional(kernel.op, named))
 
 
 def _assign(writer: FunctionWriter, kernel: Kernel, call: str) -> str:
@@ -117,7 +116,7 @@ class PythonReplay:
         self._roots = list(roots)
         self._exclusive = {at for at, buffer in enumerate(roots.values()) if buffer in written}
         """The positions among `_roots` of the inputs that must have their memory to themselves."""
-        self._place = plan.kernels[0].node.meta.get("place") if written else None
+        self._place = plan.place
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)

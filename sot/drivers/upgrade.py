@@ -1,12 +1,9 @@
 """When a host replay is optimised: once its graph is hot, and as soon as its loops are compiled."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch.fx import Graph
 
 from sot import flags
 from sot.codegen import launches, library
@@ -21,8 +18,6 @@ from sot.rewrites import passes
 HOT = 16
 """Replays of a graph, under any keys, before it is optimised."""
 
-_replays: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
-
 
 class _Prepared(NamedTuple):
     plan: Plan
@@ -35,16 +30,15 @@ class Upgrade:
     """A plan on its way to a faster program. Each replay polls it, from any thread."""
 
     def __init__(self, plan: Plan) -> None:
-        node = plan.kernels[0].node
-        self.place = node.meta.get("place")
         self._plan = plan
-        self._replays = _replays.setdefault(node.graph, itertools.count())
         self._prepared: _Prepared | None = None
 
     def poll(self, numbers: Sequence[Any]) -> tuple[Program, Sequence[Work]] | None:
         waits = not flags.SOT_TIERING.get()
-        if self._prepared is None and next(self._replays) < HOT and not waits:
-            return None
+        if self._prepared is None:
+            self._plan.tally.replays += 1
+            if self._plan.tally.replays <= HOT and not waits:
+                return None
         plan, work, memory, codes = self._prepared or self.prepare(numbers)
         if waits:
             library.shared.settle()

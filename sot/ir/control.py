@@ -12,11 +12,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
-from sot.ir.subgraph import Step, Subgraph, to_function
+from sot.ir.subgraph import Backend, Run, Stage, Subgraph, to_function
 from sot.report import Place
-
-Run = Callable[..., tuple[Any, ...]]
-Compile = Callable[[GraphModule, list[Any]], Run]
 
 
 class HostNode:
@@ -109,10 +106,10 @@ class WhileLoop(Control):
         return state[1:]
 
 
-def build(module: GraphModule, compile: Compile) -> Run:
+def build(module: GraphModule, compile: Backend) -> Run:
     """Return the graph as a function. `compile` gets each run of tensor operations when reached."""
     whole = Subgraph.whole(module)
-    steps: list[Step] = []
+    steps: list[Stage] = []
     for on_host, group in groupby(whole.nodes, lambda node: isinstance(node.target, HostNode)):
         nodes = list(group)
         if on_host:
@@ -128,7 +125,7 @@ def build(module: GraphModule, compile: Compile) -> Run:
     return to_function(whole, steps)
 
 
-def _host_step(node: Node, compile: Compile) -> Step:
+def _host_step(node: Node, compile: Backend) -> Stage:
     target = node.target
     if not isinstance(target, Control):
         return node
@@ -142,7 +139,7 @@ def _host_step(node: Node, compile: Compile) -> Step:
 
 
 class _Part:
-    def __init__(self, part: Subgraph, whole: GraphModule, compile: Compile) -> None:
+    def __init__(self, part: Subgraph, whole: GraphModule, compile: Backend) -> None:
         self._part, self._meta, self._compile = part, whole.meta, compile
         self._run: Run | None = None
 

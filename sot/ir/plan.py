@@ -1,6 +1,6 @@
 """A plan: the ATen kernels that one run of a subgraph called, against numbered buffers.
 
-Sizes, dtypes and casts are fixed. View operators are gone, since each operand states its own
+Sizes, dtypes and casts are fixed. No view operator is a kernel, since each operand states its own
 layout. Every driver replays a plan, so a pass over plans serves them all.
 """
 
@@ -10,9 +10,12 @@ from operator import mul
 from typing import Any
 
 import torch
-from torch.fx import Node
 
+from sot import private_torch
+from sot.ops import operator_name
+from sot.ops.calls import operations_in
 from sot.private_torch import Operator
+from sot.report import Place
 from sot.trees import leaves
 
 
@@ -67,7 +70,8 @@ class Kernel:
     results: list[View | None]
     """The returned tensors, flattened. None stands for one that is no new buffer."""
     writes: list[View]
-    node: Node
+    node: int
+    """The position, in the recorded subgraph, of the node that called it."""
     grad_mode: bool = False
     """Whether it needs grad mode on, to return what its backward reads."""
 
@@ -82,6 +86,16 @@ class Output:
     """Whether it is a view of its base in autograd's eyes, or the base itself."""
     input: int | None
     """The input tensor that is its base. Otherwise `Plan.bases` has the base."""
+    label: Any = field(default=None, compare=False)
+    """For a tensor that only wraps the one with this view: what it takes to wrap it again."""
+
+
+@dataclass(slots=True)
+class Tally:
+    """What has been spent on the plans of one graph, under any keys."""
+
+    replays: int = 0
+    compilations: int = 0
 
 
 @dataclass(slots=True)
@@ -99,6 +113,20 @@ class Plan:
     """Bases that only a backward pass reads. The caller holds all of them or none."""
     is_reordered: bool = False
     """Whether it relies on a write to one input buffer leaving the others as they are."""
+    views: dict[View, Kernel | None] = field(default_factory=dict)
+    """If the recording kept them: the call that made each view, or None if none did."""
+    places: list[Place | None] = field(default_factory=list)
+    """For each node of the recorded subgraph."""
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def place(self) -> Place | None:
+        return self.places[self.kernels[0].node] if self.kernels and self.places else None
+
+    @property
+    def launches(self) -> int:
+        """An estimate of the device kernels behind its calls."""
+        return sum(operations_in(operator_name(kernel.op)) for kernel in self.kernels)
 
     def input_view(self, position: int) -> View:
         view = self.inputs[position]
@@ -125,3 +153,17 @@ class Plan:
             if self.buffers[buffer].input is None and buffer not in self.bases:
                 dead[index].append(buffer)
         return dead
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether storage, sizes and strides say everything about a tensor's values."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not private_torch.is_wrapper(tensor)
+    )
+
+
+def layout_of(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
+    return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - start)

@@ -1,13 +1,17 @@
-"""Write a Python function line by line, remembering which graph node each line stands for."""
+"""Write a Python function line by line, remembering which node or kernel each line stands for."""
 
 import keyword
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from sot.ir.culprits import Culprit, accuse
 
-_LINES = "__nodes_by_line__"
 _LITERALS = (int, bool, str, type(None))
+_HANDLER = """
+  except BaseException as error:
+    accuse(error, culprits.get(error.__traceback__.tb_lineno))
+    raise
+"""
 
 
 class Name(str):
@@ -21,14 +25,14 @@ class FunctionWriter:
 
     def __init__(self, name: str, parameters: Iterable[str]) -> None:
         self._name = name
-        self._lines = [f"def {name}({', '.join(parameters)}):"]
-        self._nodes: dict[int, Node] = {}
-        self._globals: dict[str, Any] = {_LINES: self._nodes, "__name__": __name__}
+        self._lines = [f"def {name}({', '.join(parameters)}):", "  try:"]
+        self._culprits: dict[int, Culprit] = {}
+        self._globals: dict[str, Any] = {"__name__": __name__}
 
-    def line(self, text: str, node: Node | None = None) -> None:
+    def line(self, text: str, culprit: Culprit | None = None) -> None:
         self._lines.append(f"    {text}")
-        if node is not None:
-            self._nodes[len(self._lines)] = node
+        if culprit is not None:
+            self._culprits[len(self._lines)] = culprit
 
     def constant(self, value: object) -> Name:
         name = Name(f"c{id(value):x}")
@@ -60,36 +64,11 @@ class FunctionWriter:
         return f"{callee}({', '.join(parts)})"
 
     def build(self) -> Callable[..., Any]:
-        exec(compile("\n".join(self._lines), f"<dy2st {self._name}>", "exec"), self._globals)
+        self._globals |= {"accuse": accuse, "culprits": self._culprits}
+        exec(
+            compile("\n".join(self._lines) + _HANDLER, f"<dy2st {self._name}>", "exec"),
+            self._globals,
+        )
         # Left in its own globals, the function would be a cycle that only the collector frees.
         function: Callable[..., Any] = self._globals.pop(self._name)
         return function
-
-
-def blame(error: BaseException, graph_module: GraphModule) -> Node | None:
-    """Return the node of this graph that raised, if the traceback passes through one.
-
-    Code that runs nodes without a line for each names the culprit in a local, `failed_node`.
-    Calling a `GraphModule` itself, and not its `forward`, discards the traceback.
-    """
-    found, entry = None, error.__traceback__
-    while entry is not None:
-        frame, node = entry.tb_frame, None
-        if _LINES in frame.f_globals:
-            node = frame.f_globals[_LINES].get(entry.tb_lineno)
-        elif frame.f_code is graph_module.forward.__code__:
-            node = _node_of_statement(graph_module, entry.tb_lineno)
-        elif "failed_node" in frame.f_code.co_varnames:
-            node = frame.f_locals.get("failed_node")
-        if isinstance(node, Node) and node.graph is graph_module.graph:
-            found = node
-        entry = entry.tb_next
-    return found
-
-
-def _node_of_statement(graph_module: GraphModule, line: int) -> Node | None:
-    """fx writes one line for each call node, in order, just before the `return`."""
-    lines = graph_module.code.splitlines()
-    last = max(n for n, text in enumerate(lines, 1) if text.lstrip().startswith("return"))
-    calls = [node for node in graph_module.graph.nodes if node.op not in ("placeholder", "output")]
-    return calls[line - last] if 0 < last - line <= len(calls) else None

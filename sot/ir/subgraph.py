@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from sot.ir.nodes import WITHIN
 from sot.ir.source import FunctionWriter, Name
 from sot.report import Place
 from sot.trees import map_leaves
@@ -48,11 +49,13 @@ class Subgraph:
         return Subgraph(list(inputs), nodes, [n for n in nodes if not inside.issuperset(n.users)])
 
 
-Step = Node | tuple[Subgraph, Callable[..., Any]]
+Run = Callable[..., tuple[Any, ...]]
+Backend = Callable[[GraphModule, list[Any]], Run]
+Stage = Node | tuple[Subgraph, Callable[..., Any]]
 """A node to call, or a part of the graph together with a callable that stands in for it."""
 
 
-def last_uses(steps: Sequence[Step], kept: Sequence[Node]) -> list[list[Node]]:
+def last_uses(steps: Sequence[Stage], kept: Sequence[Node]) -> list[list[Node]]:
     """For each step, the values that nothing needs after it."""
     seen, dead = set(kept), []
     for step in reversed(steps):
@@ -67,7 +70,7 @@ def last_uses(steps: Sequence[Step], kept: Sequence[Node]) -> list[list[Node]]:
 
 def to_function(
     subgraph: Subgraph,
-    steps: Sequence[Step] | None = None,
+    steps: Sequence[Stage] | None = None,
     known: Mapping[Node, Any] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
     """Return a function of the inputs that runs `steps` (by default the nodes), freeing as it goes.
@@ -113,9 +116,11 @@ def arguments_of(node: Node, values: Mapping[Node, Any]) -> tuple[Sequence[Any],
 
 
 def call_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)
+    callee = node.target
+    if isinstance(callee, str):
+        callee, args = getattr(args[0], callee), args[1:]
+    within = node.meta.get(WITHIN)
+    return callee(*args, **kwargs) if within is None else within(callee, *args, **kwargs)
 
 
 def _variable(node: Node) -> Name:
@@ -125,7 +130,11 @@ def _variable(node: Node) -> Name:
 def _call(writer: FunctionWriter, node: Node, refer: Callable[[Node], Any]) -> str:
     args, kwargs = map_arg(node.args, refer), map_arg(node.kwargs, refer)
     if node.op == "call_function":
-        return writer.call(writer.constant(node.target), args, kwargs)
-    if node.op == "call_method":
-        return writer.call(f"({writer.expression(args[0])}).{node.target}", args[1:], kwargs)
-    raise ValueError(f"a traced graph has no {node.op} nodes, but {node.name} is one")
+        callee = writer.constant(node.target)
+    elif node.op == "call_method":
+        callee, args = Name(f"({writer.expression(args[0])}).{node.target}"), args[1:]
+    else:
+        raise ValueError(f"a traced graph has no {node.op} nodes, but {node.name} is one")
+    if WITHIN in node.meta:
+        callee, args = writer.constant(node.meta[WITHIN]), (callee, *args)
+    return writer.call(callee, args, kwargs)

@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import torch
+
 from sot.private_torch import Operator
 
 
@@ -12,3 +14,11 @@ def names(text: str) -> frozenset[str]:
 @cache
 def operator_name(op: Operator) -> str:
     return op.__name__.partition(".")[0]
+
+
+def operators(text: str) -> frozenset[Operator]:
+    """ATen's overloads, such as `add.Tensor`. One without a dot is the default."""
+    parts = [name.partition(".") for name in text.split()]
+    return frozenset(
+        getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts
+    )

@@ -6,6 +6,7 @@ slow to import.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -49,8 +50,12 @@ def parameters(op: Operator) -> list[Any]:
     return op._schema.arguments
 
 
+def result_types(op: Operator) -> list[str]:
+    return [str(result.type) for result in op._schema.returns]
+
+
 def returns_one_tensor(op: Operator) -> bool:
-    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+    return result_types(op) == ["Tensor"]
 
 
 def qualified_name(op: Operator) -> tuple[str, str]:
@@ -187,6 +192,14 @@ def forbids_writes(view: torch.Tensor) -> bool:
 view_origin, set_view_origin = _C._autograd._get_creation_meta, _C._autograd._set_creation_meta
 
 
+def differentiate(
+    roots: Sequence[Any], cotangents: Sequence[torch.Tensor], targets: Sequence[Any]
+) -> tuple[torch.Tensor | None, ...]:
+    """`autograd.grad` with the graph retained, but without the checks that import sympy."""
+    ends = tuple(roots), tuple(cotangents), True, torch.is_grad_enabled(), tuple(targets)
+    return torch.autograd.graph._engine_run_backward(*ends, True, accumulate_grad=False)
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its Python wrapper, which only serves `torch.func`."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
@@ -304,21 +317,53 @@ def composites_whole() -> AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_KeySet(_Key.AutogradFunctionality))
 
 
-_ABOVE_KERNELS = (
+_AUTOGRAD = (
     _KeySet(_Key.AutogradFunctionality)
     | _KeySet(_Key.AutogradOther)  # an absent bias carries this key
     | _KeySet(_Key.ADInplaceOrView)
-    | _KeySet(_Key.AutocastCPU)
-    | _KeySet(_Key.AutocastCUDA)
 )
+_AUTOCAST = _KeySet(_Key.AutocastCPU) | _KeySet(_Key.AutocastCUDA)
+
+
+class EarlyInterceptor(Interceptor):
+    """Gets the calls that are no composites before autograd does, so it may give them a history."""
+
+    def __enter__(self) -> None:
+        self._excluded = _C._dispatch_tls_local_exclude_set()
+        self._guard = _C._ExcludeDispatchKeyGuard(_AUTOGRAD)
+        self._guard.__enter__()
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        self._guard.__exit__(*error)
+
+    def __torch_dispatch__(
+        self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        has_cast = any(map(op.has_kernel_for_dispatch_key, (_Key.AutocastCPU, _Key.AutocastCUDA)))
+        excluded = self._excluded | _AUTOCAST if has_cast else self._excluded
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            if not _C._dispatch_has_kernel_for_dispatch_key(
+                op.name(), _Key.CompositeImplicitAutograd
+            ):
+                return self.intercept(op, args, kwargs or {})
+            with copy(self):
+                return op._op_dk(_Key.CompositeImplicitAutograd, *args, **(kwargs or {}))
 
 
 def kernels_only() -> AbstractContextManager[None]:
     """Skip autograd, view tracking, version counters and autocast."""
-    return _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+    return _C._ExcludeDispatchKeyGuard(_AUTOGRAD | _AUTOCAST)
 
 
 # Building against torch, and torch.compile's backends
+
+
+def node_at(module: Any, line: int) -> Any:
+    """The node that a line of a `GraphModule`'s `forward` stands for, if any."""
+    index = module._lineno_map.get(line - module.forward.__code__.co_firstlineno)
+    return None if index is None else list(module.graph.nodes)[index]
 
 
 def uses_cxx11_abi() -> bool:

@@ -1,7 +1,8 @@
 """The private parts of DTensor that the tracer and `sot.distributed` use. It is slow to import."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -52,10 +53,10 @@ def has_plain_shard(tensor: Any) -> bool:
 
 
 def sharding_of(tensor: Any) -> tuple[Any, ...]:
-    """All that tells DTensors of one global layout apart. Compare it, since hashing is slow."""
+    """All that tells DTensors of one global layout apart."""
     spec, local = tensor._spec, tensor._local_tensor
     # Equal meshes may still communicate through different process groups.
-    mesh = spec.mesh, getattr(spec.mesh, "_dim_group_names", None)
+    mesh = spec.mesh, tuple(getattr(spec.mesh, "_dim_group_names", ()))
     return *mesh, spec.placements, spec.shard_order, type(local), local.shape, local.stride()
 
 
@@ -65,7 +66,7 @@ def switches() -> tuple[Any, ...]:
 
 
 def has_mask(tensor: Any) -> bool:
-    """Whether reducing this DTensor needs a mask that an embedding left in its placement."""
+    """Whether reducing this DTensor, or one with this spec, needs a mask that an embedding left."""
     return any(hasattr(placement, "mask_buffer") for placement in tensor.placements)
 
 
@@ -95,22 +96,24 @@ class Observer(private_torch.Interceptor):
     """The change of placements that the current call is part of."""
     _is_passing = False
 
-    def on_dtensors(self, op: Operator, args: Any, kwargs: Any, result: Any) -> None:
-        """Called after an operator on DTensors, whose local calls have been intercepted."""
+    def on_dtensors(self, op: Operator, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Called for an operator on DTensors. `run` makes the call, whose parts are intercepted."""
+        return run()
+
+    def _pass_on(self, op: Operator, args: Any, kwargs: Any) -> Any:
+        self._is_passing = True
+        try:
+            with self:
+                return op(*args, **kwargs)
+        finally:
+            self._is_passing = False
 
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if DTensor in types and not self._is_passing:
-            self._is_passing = True
-            try:
-                with self:
-                    result = op(*args, **kwargs)
-            finally:
-                self._is_passing = False
-            self.on_dtensors(op, args, kwargs, result)
-            return result
+            return self.on_dtensors(op, args, kwargs, partial(self._pass_on, op, args, kwargs))
         self._is_passing = False
         if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented

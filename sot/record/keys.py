@@ -1,18 +1,25 @@
 """The key of a call: everything that selects kernels or their arguments, and no address.
 
+It has two parts. The sizes are the tensors' shapes, strides and distances, and the ints that count.
+The structure is the rest, and may have a plan for each of many sizes.
+
 `csrc/key.h` has a faster version of `describe`, which tells the same calls apart.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from sot import private_torch
+from sot.ir.plan import is_plain
 from sot.private_torch.switches import kernel_switches
-from sot.record import rules
 from sot.refusals import Refusal
 from sot.trees import leaves, tensors_in
+
+Key = tuple[Hashable, Hashable]
+"""The structure and the sizes."""
+Describe = Callable[[Sequence[Any], bytes], Key]
 
 _KEYED_TYPES = (
     *(int, bool, str, type(None), type(Ellipsis)),
@@ -26,7 +33,7 @@ def obstacle(inputs: Sequence[Any]) -> Refusal | None:
         return Refusal("mode", f"{mode} is active")
     dtypes: dict[Any, torch.dtype] = {}
     for tensor in tensors_in(inputs):
-        if not rules.is_plain(tensor):
+        if not is_plain(tensor):
             return Refusal("tensor-kind", "an input is not a plain, dense and strided tensor")
         storage = tensor.untyped_storage()
         if dtypes.setdefault(storage, tensor.dtype) != tensor.dtype:
@@ -47,38 +54,48 @@ def _can_be_keyed(value: Any) -> bool:
     )
 
 
-def describe(inputs: Sequence[Any], pinned: bytes) -> Hashable:
+def describe(inputs: Sequence[Any], pinned: bytes) -> Key:
     """`pinned` marks the int inputs whose value counts. Of other numbers, only the type does."""
     if refusal := obstacle(inputs):
-        return refusal
+        return refusal, None
     marks = zip(inputs, pinned, strict=True)
     return _key(inputs, [type(v) is float or (type(v) is int and not pin) for v, pin in marks])
 
 
-def exact(inputs: Sequence[Any]) -> Hashable:
+def exact(inputs: Sequence[Any]) -> Key:
     """A key in which every number counts, for compilers that fold numbers into their code."""
     return _key(inputs, [False] * len(inputs))
 
 
-def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Hashable:
-    storages: dict[Any, tuple[int, int]] = {}
-    objects: dict[int, int] = {}
-    marks = zip(inputs, varying, strict=True)
-    parts: list[Any] = [type(v) if free else _part(v, storages, objects) for v, free in marks]
-    return _modes(), *parts
+def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Key:
+    reader = _Reader()
+    parts = [type(v) if free else reader.read(v) for v, free in zip(inputs, varying, strict=True)]
+    structure: Any = _modes(), *parts
+    return structure, tuple(reader.sizes)
 
 
-def _part(value: Any, storages: dict[Any, tuple[int, int]], objects: dict[int, int]) -> Any:
-    """The two dictionaries number what has come so far, which gives the pattern of aliases."""
-    if isinstance(value, list | tuple):
-        return type(value), *[_part(item, storages, objects) for item in value]
-    if not isinstance(value, torch.Tensor):
-        return type(value), repr(value) if isinstance(value, float | complex | slice) else value
-    offset = int(value.storage_offset())
-    group, first = storages.setdefault(value.untyped_storage(), (len(storages), offset))
-    aliasing = group, offset - first, objects.setdefault(id(value), len(objects))
-    kind = value.dtype, value.device, value.requires_grad, value.is_inference()
-    return value.shape, value.stride(), kind, aliasing
+class _Reader:
+    """It numbers storages and objects as they come, which gives the pattern of aliases."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Hashable] = []
+        self._storages: dict[Any, tuple[int, int]] = {}
+        self._objects: dict[int, int] = {}
+
+    def read(self, value: Any) -> Any:
+        """Return a value's structure, and add to `sizes`."""
+        if isinstance(value, list | tuple):
+            return type(value), *map(self.read, value)
+        if type(value) is int:
+            self.sizes.append(value)
+            return "size"
+        if not isinstance(value, torch.Tensor):
+            return type(value), repr(value) if isinstance(value, float | complex | slice) else value
+        storages, offset = self._storages, int(value.storage_offset())
+        group, first = storages.setdefault(value.untyped_storage(), (len(storages), offset))
+        self.sizes.append((value.shape, value.stride(), offset - first))
+        kind = value.ndim, value.dtype, value.device, value.requires_grad, value.is_inference()
+        return kind, group, self._objects.setdefault(id(value), len(self._objects))
 
 
 def _modes() -> Hashable:

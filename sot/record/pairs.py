@@ -13,11 +13,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from sot import private_torch
+from sot.ir.culprits import acquit
+from sot.ir.nodes import TRUSTED
 from sot.ir.subgraph import Subgraph
-from sot.record import routes, rules
+from sot.record import routes
 from sot.record.routes import End
 from sot.record.template import Saved, Template, pull
 from sot.refusals import Refusal, Refused
@@ -33,7 +35,7 @@ Indices = tuple[int, ...]
 
 
 class Runner(Protocol):
-    """A region of the layer."""
+    """A region, which records and replays the graph that it was made for."""
 
     refused_in: int | None
 
@@ -68,8 +70,8 @@ class Pair:
         self.template, self._make_region, self._place = template, make_region, place
         self.obstacle: Refusal | None = None
         """What has shown that eager autograd would be faster."""
-        self.culprits: list[Node] = []
-        """The forward's nodes whose backward cannot be replayed."""
+        self.culprits: list[int] = []
+        """The positions of the forward's nodes whose backward cannot be replayed."""
         reach = template.reach()
         if not all(reach.values()):
             raise Refused("gradient", "an output needs a gradient, but for no input")
@@ -107,6 +109,13 @@ class Pair:
         ]
         self._backwards: dict[tuple[Indices, Indices], _Backward] = {}
 
+    def objection(self, inputs: Sequence[Any]) -> Refusal | None:
+        """Say why this call needs eager autograd, if it does."""
+        return None
+
+    def note(self, positions: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
+        """Called with the gradients that a backward pass has found for these inputs."""
+
     def attach(self, results: tuple[Any, ...], inputs: Sequence[Any]) -> list[Any]:
         """Turn what the forward plan returned into outputs with a history."""
         if not torch.is_grad_enabled():  # the graph turns it on inside
@@ -141,7 +150,7 @@ class Pair:
             self.culprits = self.template.nodes_like(region.refused_in)
 
     def _build(self, given: Indices, wanted: Indices) -> _Backward:
-        """A graph of one node, which the layer records and replays like any other."""
+        """A graph of one node, which a region records and replays like any other."""
         roots = [self.template.roots[index] for index in given]
         targets = [self.template.sources[position] for position in wanted]
         pulled: set[Saved] = set()
@@ -163,7 +172,7 @@ class Pair:
         for placeholder, stays in zip(placeholders, static, strict=True):
             placeholder.meta["static"] = stays
         node = graph.call_function(backward, tuple(placeholders))
-        node.meta.update({"place": self._place, rules.TRUSTED: True})
+        node.meta.update({"place": self._place, TRUSTED: True})
         region = self._make_region(Subgraph(placeholders, [node], [node]))
         return _Backward(region.call, pulled, region)
 
@@ -253,12 +262,17 @@ class _Call:
         is_intact = len(kept) == len(template.kept)
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)
-            (found,), pulled = backward.run(*seeds, *operands), backward.pulled
+            try:
+                (found,), pulled = backward.run(*seeds, *operands), backward.pulled
+            except BaseException as error:
+                acquit(error)
+                raise
             if backward.region is not None and backward.region.is_split:
                 pair.learn(backward.region)
         else:
             pulled = set()
             found = pull(roots, seeds, targets, partial(self.fetch, kept, operands, pulled))
+        pair.note(wanted, found)
         state.deposit(wanted, found)
         if private_torch.backward_keeps_graph():
             return
@@ -328,7 +342,7 @@ class ReplayedInputs(Function):
     @staticmethod
     def forward(ctx: Any, link: tuple[_Call, Indices], *inputs: Tensor) -> Tensor:
         ctx.call, ctx.positions = link
-        return inputs[0].new_empty(0)
+        return torch.empty(0, dtype=inputs[0].dtype, device=inputs[0].device)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:

@@ -10,14 +10,18 @@ import torch
 from torch.fx import Node
 
 from sot import private_torch
+from sot.ir.culprits import accuse
 from sot.ir.modes import MODE_SWITCHES
-from sot.ir.plan import Kernel, Output
+from sot.ir.nodes import TRUSTED, call_name, is_differentiation, is_pure
+from sot.ir.plan import Kernel, Output, is_plain
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
-from sot.private_torch import Operator
-from sot.record import rules
-from sot.record.history import Edge, History, edges_of, maker_of
+from sot.ops.calls import METADATA
+from sot.private_torch import Interceptor, Operator
+from sot.record import judging
+from sot.record.lineage import Edge, Lineage, edges_of, maker_of
 from sot.record.slots import Slots, as_tensor_operand
-from sot.record.tape import Judge, Tape
+from sot.record.tape import Tape
+from sot.record.target import Target
 from sot.refusals import Refusal, Refused
 from sot.trees import leaves, map_leaves, tensors_in
 
@@ -38,6 +42,19 @@ def recording_modes() -> Iterator[None]:
         yield
 
 
+def call_watched(
+    target: Target,
+    interceptor: Interceptor,
+    node: Node,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> tuple[Any, list[torch.Tensor]]:
+    """Run a node so that the interceptor gets eager's kernels. Give its result, and the cores."""
+    with target.watch(interceptor), judging.dispatch_for(node, args, kwargs):
+        result = call_node(node, args, kwargs)
+        return result, list(map(target.core, tensors_in(result)))
+
+
 class Recorder:
     """`varying` are the inputs, all numbers, that a replay should take anew on each call."""
 
@@ -46,10 +63,13 @@ class Recorder:
         subgraph: Subgraph,
         inputs: Sequence[Any],
         varying: set[Node],
-        driver: Judge,
-        banned: dict[Node | Operator, Refusal],
+        target: Target,
+        banned: dict[int | Operator, Refusal],
     ) -> None:
-        self.refusals = {node: why for node, why in banned.items() if isinstance(node, Node)}
+        self.target = target
+        self.refusals = {
+            subgraph.nodes[at]: why for at, why in banned.items() if isinstance(at, int)
+        }
         self.busy: set[Node] = set()
         """Nodes that called a kernel."""
         self.known: dict[Node, Any] = {}
@@ -66,10 +86,16 @@ class Recorder:
         self._subgraph = subgraph
         self._values = dict(zip(subgraph.inputs, inputs, strict=True))
         self._tensors = tensors_in(inputs)
-        self.tape = Tape(driver, self._tensors, banned)
+        self.tape = Tape(target, list(map(target.core, self._tensors)), banned)
         self.plan = self.tape.plan
-        self.slots = Slots({node: self._values[node] for node in varying}, driver, self.plan)
-        self.history = History(self._tensors)
+        self.plan.places = [node.meta.get("place") for node in subgraph.nodes]
+        self._positions: dict[int, list[int]] = {}
+        """By buffer: the input tensors on it."""
+        for position, view in enumerate(self.plan.inputs):
+            if view is not None:
+                self._positions.setdefault(view.buffer, []).append(position)
+        self.slots = Slots({node: self._values[node] for node in varying}, target, self.plan)
+        self.lineage = Lineage(self._tensors)
         self._grad_at_first = self._grad_seen = torch.is_grad_enabled()
         for node, value in self._values.items():
             if node not in varying and not tensors_in(value):
@@ -82,11 +108,11 @@ class Recorder:
     def run(self) -> tuple[Any, ...]:
         nodes, versions = self._subgraph.nodes, list(map(private_torch.version, self._tensors))
         with recording_modes():
-            for node, dead in zip(nodes, last_uses(nodes, self._subgraph.results()), strict=True):
+            for position, dead in enumerate(last_uses(nodes, self._subgraph.results())):
                 try:
-                    self._run_node(node)
-                except BaseException:
-                    failed_node = node  # noqa: F841 - `blame` reads it from the traceback
+                    self._run_node(position, nodes[position])
+                except BaseException as error:
+                    accuse(error, nodes[position])
                     raise
                 for finished in dead:
                     del self._values[finished]
@@ -99,7 +125,7 @@ class Recorder:
         self.tape.forget_layouts()
         return outputs
 
-    def _run_node(self, node: Node) -> None:
+    def _run_node(self, position: int, node: Node) -> None:
         args, kwargs = arguments_of(node, self._values)
         if node.target in MODE_SWITCHES:
             self._values[node] = call_node(node, args, kwargs)
@@ -108,21 +134,22 @@ class Recorder:
             return
         operands, varies = [*args, *kwargs.values()], self.slots.used_by(node)
         tensors, first = tensors_in(operands), len(self.plan.kernels)
-        self.tape.begin(node)
-        refusal = self.history.begin(node, tensors) or self.refusals.get(node)
-        if refusal := refusal or rules.call_objection(node, tensors):
+        self.tape.begin(position, call_name(node))
+        refusal = self.lineage.begin(node, tensors) or self.refusals.get(node)
+        if refusal := refusal or judging.call_objection(node, tensors):
             result = call_node(node, args, kwargs)
             made = tensors_in(result)
         else:
-            is_factor = varies and self.slots.is_factor(node, args)
-            with self.tape, rules.dispatch_for(node, args, kwargs):
-                result = call_node(node, as_tensor_operand(args) if is_factor else args, kwargs)
+            if varies and self.slots.is_factor(node, args):
+                with self.tape:
+                    args = as_tensor_operand(args)
+            result, cores = call_watched(self.target, self.tape, node, args, kwargs)
             made = tensors_in(result)
-            refusal = self.tape.refusal or self._objection(node, operands, tensors, result, made)
+            refusal = self.tape.refusal or self._objection(node, operands, tensors, result, cores)
         self._values[node], kernels = result, self.plan.kernels[first:]
-        tracked = self.history.end(node, tensors, made)
+        tracked = self.lineage.end(node, tensors, made)
         if kernels and torch.is_grad_enabled():
-            refusal = refusal or self.history.objection_to_write(node, self._written(kernels))
+            refusal = refusal or self.lineage.objection_to_write(node, self._written(kernels))
         if varies and not (tensors or made or refusal):
             self.slots.derive(node, result)
             return
@@ -131,7 +158,7 @@ class Recorder:
         if refusal:
             self.refusals[node] = refusal
             for tensor in made:
-                self.tape.tolerate(tensor)
+                self.tape.tolerate(self.target.core(tensor))
         elif kernels:
             self.busy.add(node)
         if not made:
@@ -140,8 +167,7 @@ class Recorder:
     def _written(self, kernels: list[Kernel]) -> list[int]:
         """The positions of the input tensors on the buffers that these kernels write."""
         buffers = {view.buffer for kernel in kernels for view in kernel.writes}
-        views = enumerate(self.plan.inputs if buffers else ())
-        return [position for position, view in views if view and view.buffer in buffers]
+        return [position for buffer in buffers for position in self._positions.get(buffer, ())]
 
     def _objection(
         self,
@@ -151,27 +177,30 @@ class Recorder:
         result: Any,
         made: list[torch.Tensor],
     ) -> Refusal | None:
-        """Judge a node by what it returned, to catch what happened out of the tape's sight."""
-        name = rules.call_name(node)
+        """Judge a node by what it returned, to catch what happened out of the tape's sight.
+
+        `made` has the cores of its result.
+        """
+        name = call_name(node)
         try:
             for tensor in made:
                 self.tape.view(tensor)
         except Refused as refused:
             return refused.refusal
-        if self.tape.lifted:
+        if self.tape.lifted and not (TRUSTED in node.meta or is_differentiation(node)):
             nested = tensors_in([arg for arg in operands if isinstance(arg, list | tuple)])
             if any(tensor.numel() == 1 for tensor in nested) or (nested and name != "getitem"):
                 return Refusal("host-read", f"{name} reads tensors in a list on the host")
         if self.tape.calls:
             understood = len(made) == sum(value is not None for value in leaves(result))
-            understood = understood or name in rules.METADATA
+            understood = understood or name in METADATA
         elif name == "requires_grad_":
-            understood = not any(tensor is made[0] for tensor in self._tensors)
+            understood = not any(tensor is result for tensor in self._tensors)
         elif made:
-            passed_on = {id(tensor) for tensor in made} <= {id(tensor) for tensor in tensors}
+            passed_on = set(map(id, made)) <= set(map(id, map(self.target.core, tensors)))
             understood = passed_on and (name.startswith("__") or not name.endswith("_"))
         else:
-            understood = name in rules.METADATA if tensors else rules.is_pure(node)
+            understood = name in METADATA if tensors else is_pure(node)
         if understood and not (operands and isinstance(operands[0], torch.Generator)):
             return None
         return Refusal("host-effect", f"{name} does its work outside of torch's kernels")
@@ -214,7 +243,7 @@ class Recorder:
                     self.sealed[index] = private_torch.view_origin(tensor)
                 continue
             if maker_of(tensor) is None:
-                maker = self.history.leaf_makers.get(id(tensor), node)
+                maker = self.lineage.leaf_makers.get(id(tensor), node)
                 self.refusals[maker] = Refusal("gradient", "an output is a new leaf of autograd")
             elif output.is_view and node not in self.busy and private_torch.forbids_writes(tensor):
                 self._leave_view_eager(node)
@@ -240,20 +269,23 @@ class Recorder:
             node = node.all_input_nodes[0]
 
     def _output(self, tensor: torch.Tensor, bases: dict[int, torch.Tensor]) -> Output:
-        view, base = self.tape.view(tensor), private_torch.base_of(tensor)
+        core, label = self.target.core(tensor), self.target.label(tensor)
+        view, base = self.tape.view(core), private_torch.base_of(core)
         if self.plan.buffers[view.buffer].input is None:
-            if bases.setdefault(view.buffer, base) is not base:
+            # A wrapper has its memory to itself, since only eager can make it a view.
+            owner = base if label is None else tensor
+            if bases.setdefault(view.buffer, owner) is not owner:
                 raise Refused("detached-output", "outputs share memory without being views")
             self.plan.bases[view.buffer] = self.tape.view(base)
-            return Output(view, tensor is not base, None)
-        sharing = [i for i, v in enumerate(self.plan.inputs) if v and v.buffer == view.buffer]
+            return Output(view, core is not base, None, label)
+        sharing = self._positions[view.buffer]
         for position in sharing:
             if self._tensors[position] is tensor:
-                return Output(view, False, position)
-        for position in sharing:
+                return Output(view, False, position, label)
+        for position in sharing if label is None else ():
             given = self._tensors[position]
             related = given.is_inference() or private_torch.base_of(given) is base
-            if related and given.requires_grad == tensor.requires_grad:
+            if related and given.requires_grad == tensor.requires_grad and is_plain(given):
                 return Output(view, True, position)
         raise Refused(
             "detached-output", "an output shares an input's memory without being its view"

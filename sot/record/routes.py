@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from sot.record.history import Edge
+from sot.record.lineage import Edge
 
 End = Tensor | GradientEdge
 """Where a backward pass starts or stops."""

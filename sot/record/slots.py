@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from sot.ir.plan import Kernel, Plan, Slot
-from sot.record import foreach, rules
-from sot.record.tape import Judge
+from sot.ir.nodes import call_name, consumes_numbers
+from sot.ir.plan import Kernel, Plan, Slot, is_plain
+from sot.ops import calls
+from sot.record import foreach
+from sot.record.target import Target
 from sot.refusals import Refusal
 from sot.trees import leaves
 
@@ -25,7 +27,7 @@ def as_tensor_operand(args: Sequence[Any]) -> list[Any]:
 class Slots:
     """`varying` are the inputs, all numbers, that a replay should take anew on each call."""
 
-    def __init__(self, varying: dict[Node, Any], driver: Judge, plan: Plan) -> None:
+    def __init__(self, varying: dict[Node, Any], target: Target, plan: Plan) -> None:
         self.kinds: dict[Node, type] = {}
         """The varying numbers that kernels take, in the order of their slots."""
         self.pinned: set[Node] = set()
@@ -37,7 +39,7 @@ class Slots:
         self.origins = {node: frozenset([node]) for node in varying}
         self._values = dict(varying)
         self._floats = {node for node, value in varying.items() if type(value) is float}
-        self._driver, self._plan = driver, plan
+        self._target, self._plan = target, plan
         self._slots: dict[Node, Slot] = {}
 
     @property
@@ -55,14 +57,14 @@ class Slots:
 
     def is_factor(self, node: Node, args: Sequence[Any]) -> bool:
         """Whether the node scales a differentiable tensor by a number."""
-        name = rules.call_name(node).strip("_")
+        name = call_name(node).strip("_")
         if len(args) != 2 or node.kwargs or not torch.is_grad_enabled():
             return False
-        commutes = name in rules.PRODUCTS and type(args[0]) in _NUMBERS
+        commutes = name in calls.PRODUCTS and type(args[0]) in _NUMBERS
         tensor, number = args[::-1] if commutes else args
-        if (name in rules.PRODUCTS or name in rules.QUOTIENTS) and type(number) in _NUMBERS:
-            is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype in rules.WIDE_FLOATS
-            if is_wide and tensor.requires_grad:
+        if (name in calls.PRODUCTS or name in calls.QUOTIENTS) and type(number) in _NUMBERS:
+            is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype in calls.WIDE_FLOATS
+            if is_wide and tensor.requires_grad and is_plain(tensor):
                 self.factors.add(node)
         return node in self.factors
 
@@ -75,12 +77,12 @@ class Slots:
         for number in self.used_by(node):
             use = self._only_use(node, self._values[number], operands, kernels)
             if use and tracked and node not in self.factors:
-                is_shift = rules.call_name(node).strip("_") in rules.SHIFTS and use[1] == "other"
+                is_shift = call_name(node).strip("_") in calls.SHIFTS and use[1] == "other"
                 use = use if is_shift else None
-            if use and self._driver.can_vary(*use, self._plan):
+            if use and self._target.can_vary(*use, self._plan):
                 use[0].arguments[use[1]] = self._slot(number)
             elif self.origins[number] & self._floats:
-                reason = f"{rules.call_name(node)} takes a float that changes"
+                reason = f"{call_name(node)} takes a float that changes"
                 return Refusal("changing-float", reason)
             else:
                 self.pinned |= self.origins[number]
@@ -94,7 +96,7 @@ class Slots:
         def is_it(other: Any) -> bool:
             return type(other) is type(value) and repr(other) == repr(value)
 
-        if type(value) not in _NUMBERS or not rules.consumes_numbers(node):
+        if type(value) not in _NUMBERS or not consumes_numbers(node):
             return None
         uses = [(k, name) for k in kernels for name, arg in k.arguments.items() if is_it(arg)]
         is_direct = sum(map(is_it, operands)) == sum(map(is_it, leaves(operands))) == 1
@@ -111,7 +113,7 @@ class Slots:
         plain = all(type(self._values[number]) in _NUMBERS for number in varying)
         if not (plain and varying.issubset(numbers) and len(numbers) == len(parts)):
             return False
-        if not all(self._driver.can_vary(part, name, self._plan) for part in parts):
+        if not all(self._target.can_vary(part, name, self._plan) for part in parts):
             return False
         for part, number in zip(parts, numbers, strict=True):
             if number in varying:

@@ -1,73 +1,41 @@
-"""Turn the ATen calls of a real run into a plan's kernels, by following storages."""
+"""Turn the ATen calls of a real run into a plan, by following storages.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Protocol
+A value's name is its view: a window on a buffer, which one kernel makes. So the calls that only
+make views can be left out to replay the rest, or be put back to write the run as a graph.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch.fx import Node
 
 from sot import private_torch
-from sot.ir.plan import Buffer, Kernel, Plan, View
-from sot.ops import operator_name
+from sot.ir.dry_run import Operand
+from sot.ir.plan import Buffer, Kernel, Plan, View, is_plain, layout_of
+from sot.ops import kernels
+from sot.ops.calls import RECURRENT
+from sot.ops.kernels import OperatorFacts, facts_of
 from sot.private_torch import Operator
-from sot.record import rules
+from sot.record import judging
+from sot.record.target import Target
 from sot.refusals import Refusal, Refused, refusal_for
+from sot.report import logger
 from sot.trees import leaves, map_leaves, tensors_in
 
 _aten = torch.ops.aten
 
 
-class Judge(Protocol):
-    """What a recording asks of the driver that is to replay it."""
-
-    def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
-        """Say why this kernel cannot be replayed, if it cannot."""
-
-    def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
-        """Whether a replay can be given a new number for this argument."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Facts:
-    call: Callable[..., Any]
-    name: str
-    parameters: list[str]
-    is_view: bool
-    """Whether it does nothing but return a view of its first argument."""
-    changes_layout: bool
-
-
-@cache
-def _facts(op: Operator) -> _Facts:
-    names, name = [argument.name for argument in private_torch.arguments(op)], operator_name(op)
-    is_view = op.namespace == "aten" and name in rules.VIEWS
-    changes_layout = torch.Tag.inplace_view in op.tags
-    return _Facts(private_torch.entry_point(op), name, names, is_view, changes_layout)
-
-
-def layout_of(tensor: torch.Tensor, buffer: int, start: int = 0) -> View:
-    return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - start)
-
-
-@dataclass(frozen=True, slots=True)
-class Operand:
-    """In a script, a result that is one of the call's own flattened arguments."""
-
-    position: int
-
-
 class Tape(private_torch.Interceptor):
     """Runs every call for real. It keeps no tensor alive, so peak memory is eager's."""
 
-    node: Node
-
     def __init__(
-        self, driver: Judge, inputs: Sequence[torch.Tensor], banned: dict[Any, Refusal]
+        self, target: Target, inputs: Sequence[torch.Tensor], banned: Mapping[Any, Refusal]
     ) -> None:
         self.plan = Plan()
+        self.node, self._is_recurrent = 0, False
         self.calls = 0
         """ATen calls of the current node, views included."""
         self.lifted = False
@@ -81,7 +49,8 @@ class Tape(private_torch.Interceptor):
         """The operators of all other calls, which touch no values."""
         self.unread: set[Any] = set()
         """Outside storages that no kernel reads: cuDNN passes its dropout's to every network."""
-        self._driver, self._banned = driver, banned
+        self._target, self._banned = target, banned
+        self._keeps_views = target.keeps_views or logger.isEnabledFor(logging.DEBUG)
         self._first_buffer = 0
         # Each storage's buffer, and the element at which the buffer starts.
         self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
@@ -89,19 +58,33 @@ class Tape(private_torch.Interceptor):
         """By id: the tensors whose views are known."""
         self._add_inputs(inputs)
 
-    def begin(self, node: Node) -> None:
+    def begin(self, node: int, name: str) -> None:
+        """The calls that follow belong to the node with this position and this name."""
         self.node, self.calls, self.lifted, self.refusal = node, 0, False, None
+        self._is_recurrent = name in RECURRENT
         self._first_buffer = len(self.plan.buffers)
 
     def forget_layouts(self) -> None:
         self._layouts.clear()
+
+    def living_roots(self, plan: Plan) -> list[torch.Tensor] | None:
+        """The recorded run's own results on a plan's bases, unless one has been freed."""
+        storages = {buffer: storage for storage, (buffer, _) in self._storages.items()}
+        roots = []
+        for index in plan.bases:
+            if index not in storages:
+                return None
+            buffer = plan.buffers[index]
+            empty = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
+            roots.append(empty.set_(storages[index], 0, buffer.root.size, buffer.root.stride))
+        return roots
 
     def view(self, tensor: torch.Tensor) -> View:
         known = self._layouts.get(id(tensor))
         return known[1] if known and known[0]() is tensor else self._measure(tensor)
 
     def _measure(self, tensor: torch.Tensor) -> View:
-        if not rules.is_plain(tensor):
+        if not is_plain(tensor):
             raise Refused("tensor-kind", "a tensor is not plain, dense and strided")
         known = self._storages.get(tensor.untyped_storage())
         if known is None:
@@ -116,7 +99,7 @@ class Tape(private_torch.Interceptor):
 
     def adopt(self, tensor: torch.Tensor) -> View | None:
         """Give a buffer to a tensor whose storage is new."""
-        if not rules.is_plain(tensor) or (storage := tensor.untyped_storage()) in self._storages:
+        if not is_plain(tensor) or (storage := tensor.untyped_storage()) in self._storages:
             return None
         root = layout_of(tensor, len(self.plan.buffers))
         self.plan.buffers.append(Buffer(tensor.dtype, tensor.device, root.end, root))
@@ -134,14 +117,15 @@ class Tape(private_torch.Interceptor):
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        facts = _facts(op)
-        if op.__name__ in rules.POINTS_AT_STORAGE and rules.call_name(self.node) in rules.RECURRENT:
+        facts = facts_of(op)
+        points = self._is_recurrent and op.__name__ in kernels.POINTS_AT_STORAGE
+        if points:
             self._layouts.pop(id(args[0]), None)
-            facts = replace(facts, is_view=True)
-        if facts.is_view or self.refusal is not None:
-            self.passed.add(op)
-            return facts.call(*args, **kwargs)  # whoever uses a view checks it
-        given = dict(zip(facts.parameters, args, strict=False)) | kwargs
+        if facts.is_view or points or self.refusal is not None:
+            result = facts.call(*args, **kwargs)  # whoever uses a view checks it
+            self._pass(op, args, kwargs, result)
+            return result
+        given = facts.named(args, kwargs)
         try:
             kernel = self._before(op, facts, given)
         except Exception as error:
@@ -151,15 +135,36 @@ class Tape(private_torch.Interceptor):
             try:
                 result = _with_seeds_on_device(op, given, result)
                 if self._after(kernel, facts, given, result):
-                    result = self._separate(result) if facts.name in rules.RETURN_PARTS else result
+                    result = (
+                        self._separate(result) if facts.name in kernels.RETURN_PARTS else result
+                    )
                     self._write_script(op, kernel, given, result)
                 else:
-                    self.passed.add(op)
+                    self._pass(op, args, kwargs, result)
             except Exception as error:
                 self.refusal = refusal_for(error)
         if self.refusal is not None:
             self.refused_in = private_torch.running_sequence_number()
         return result
+
+    def _pass(
+        self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        """Note a call that touches no values."""
+        self.passed.add(op)
+        if not self._keeps_views or self.refusal is not None or not op.is_view:
+            return
+        # What `as_strided` is given depends on where an input lies in its storage.
+        if op is _aten.as_strided.default or len(tensors_in([args, [*kwargs.values()]])) != 1:
+            return
+        with suppress(Refused):
+            given = facts_of(op).named(args, kwargs)
+            arguments = {name: self._operand(value) for name, value in given.items()}
+            made = list(map(self.view, tensors_in(result)))
+            call = Kernel(op, arguments, [*made], [], self.node)
+            self.plan.views.setdefault(call.operands()[0], None)
+            for view in made:
+                self.plan.views.setdefault(view, call)
 
     def _write_script(
         self, op: Operator, kernel: Kernel, given: dict[str, Any], result: Any
@@ -190,7 +195,7 @@ class Tape(private_torch.Interceptor):
         self.plan.inputs = [None] * len(inputs)
         groups: dict[Any, list[int]] = {}
         for position, tensor in enumerate(inputs):
-            if rules.is_plain(tensor):
+            if is_plain(tensor):
                 groups.setdefault(tensor.untyped_storage(), []).append(position)
         for storage, positions in groups.items():
             buffer, first = len(self.plan.buffers), inputs[positions[0]]
@@ -204,8 +209,10 @@ class Tape(private_torch.Interceptor):
             for position, view in zip(positions, views, strict=True):
                 self.plan.inputs[position] = view
 
-    def _before(self, op: Operator, facts: _Facts, given: dict[str, Any]) -> Kernel:
-        if refusal := self._banned.get(op) or rules.kernel_objection(op, given):
+    def _before(self, op: Operator, facts: OperatorFacts, given: dict[str, Any]) -> Kernel:
+        if not self._target.admits(op):
+            raise Refused("unknown-operator", f"{op} is not one of torch's own operators")
+        if refusal := self._banned.get(op) or judging.kernel_objection(facts, given):
             raise Refused(*refusal)
         if op is _aten.lift_fresh.default:
             self.lifted = True
@@ -214,9 +221,9 @@ class Tape(private_torch.Interceptor):
             self.unread.add(given["dropout_state"].untyped_storage())
             given = given | {"dropout_state": None}
         arguments = {name: self._operand(value) for name, value in given.items()}
-        written = [arguments.get(name) for name in rules.written_arguments(op, given)]
+        written = facts.written(arguments)
         writes = [view for view in leaves(written) if view is not None] if written else []
-        grad_mode = facts.name in rules.READ_GRAD_MODE and torch.is_grad_enabled()
+        grad_mode = facts.name in kernels.READ_GRAD_MODE and torch.is_grad_enabled()
         return Kernel(op, arguments, [], writes, self.node, grad_mode)
 
     def _operand(self, value: Any) -> Any:
@@ -224,25 +231,27 @@ class Tape(private_torch.Interceptor):
             return self.view(value)
         return map_leaves(self._operand, value) if isinstance(value, list | tuple) else value
 
-    def _after(self, kernel: Kernel, facts: _Facts, given: dict[str, Any], result: Any) -> bool:
+    def _after(
+        self, kernel: Kernel, facts: OperatorFacts, given: dict[str, Any], result: Any
+    ) -> bool:
         """Return whether the call has become a kernel of the plan."""
         op, returned = kernel.op, leaves(result)
-        if facts.name in rules.SHAPE_QUERIES:
+        if facts.name in kernels.SHAPE_QUERIES:
             return False
         if facts.changes_layout:
             if self._measure(given["self"]).buffer < self._first_buffer:
                 raise Refused("metadata-write", f"{op} changes a tensor's layout in place")
             return False
-        if facts.name in rules.RETURN_SIZES:
+        if facts.name in kernels.RETURN_SIZES:
             returned = [None if type(value) is int else value for value in returned]
         if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
             raise Refused("host-read", f"{op} returns a Python value")
         if kernel.writes:
-            targets = tensors_in([given.get(name) for name in rules.written_arguments(op, given)])
+            targets = tensors_in(facts.written(given))
             if [self._measure(tensor) for tensor in targets] != kernel.writes:
                 raise Refused("metadata-write", f"{op} resizes a tensor")
         kernel.results = [None if value is None else self.adopt(value) for value in returned]
-        if facts.name in rules.RETURN_PARTS and result[-1]:
+        if facts.name in kernels.RETURN_PARTS and result[-1]:
             self._span_storage(result[-1][0])
         aliases = [
             self.view(value)
@@ -253,12 +262,12 @@ class Tape(private_torch.Interceptor):
             raise Refused("storage", f"{op} returns a part of a larger tensor")
         if aliases and not (kernel.writes or any(kernel.results)):
             return False
-        if any(kernel.results) and aliases and facts.name not in rules.RETURN_PARTS:
+        if any(kernel.results) and aliases and facts.name not in kernels.RETURN_PARTS:
             operands = set(map(id, leaves(list(given.values()))))
             pairs = zip(returned, kernel.results, strict=True)
             if not all(new or value is None or id(value) in operands for value, new in pairs):
                 raise Refused("storage", f"{op} returns both new tensors and views")
-        if refusal := self._driver.objection(kernel, self.plan):
+        if refusal := self._target.objection(kernel, self.plan):
             raise Refused(*refusal)
         self.plan.kernels.append(kernel)
         return True

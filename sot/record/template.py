@@ -16,16 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.fx import Node
 
 from sot import private_torch
-from sot.ir.plan import Output, Plan, View
-from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
-from sot.private_torch import Operator
-from sot.record import routes, rules
-from sot.record.recorder import Recorder, Returned, recording_modes
+from sot.ir.dry_run import DryRun
+from sot.ir.plan import Output, Plan, View, is_plain, layout_of
+from sot.ir.subgraph import Subgraph, arguments_of, last_uses, substitute
+from sot.record import routes
+from sot.record.recorder import Recorder, Returned, call_watched, recording_modes
 from sot.record.slots import as_tensor_operand
-from sot.record.tape import Operand, layout_of
+from sot.record.target import Target
 from sot.refusals import Refused
 from sot.trees import leaves, map_leaves, tensors_in
 
@@ -42,6 +41,8 @@ class Saved:
     """The tensor itself, during the dry run."""
     name: int
     """The id of what autograd was given."""
+    target: Target
+    label: Any
     index: int = -1
     """Which of a call's kept tensors has its memory."""
     shift: int = 0
@@ -54,7 +55,9 @@ class Saved:
     def within(self, kept: Tensor) -> Tensor:
         if self.is_original:
             return kept.detach()
-        return kept.as_strided(self.view.size, self.view.stride, kept.storage_offset() + self.shift)
+        core, view = self.target.core(kept), self.view
+        window = core.as_strided(view.size, view.stride, core.storage_offset() + self.shift)
+        return self.target.wrap(window, self.label)
 
 
 def _unpack(saved: Saved | Tensor) -> Tensor:
@@ -77,14 +80,7 @@ def pull(
     _pulling.fetch, _pulling.stops = fetch, [t for t in targets if isinstance(t, GradientEdge)]
     try:
         with torch.autograd.set_multithreading_enabled(False):
-            return torch.autograd.grad(
-                roots,
-                targets,
-                cotangents,
-                retain_graph=True,
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
+            return private_torch.differentiate(roots, cotangents, targets)
     finally:
         _pulling.fetch, _pulling.stops = outer.get("fetch"), outer.get("stops")
 
@@ -95,51 +91,43 @@ def _stop(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | N
     return tuple([None if at in stops else gradient for at, gradient in enumerate(gradients)])
 
 
-class _DryRun(private_torch.Interceptor):
+class _Rehearsal(DryRun):
     """Follows a tape's script. Views are real, and a kernel's results are uninitialised."""
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor]) -> None:
+        super().__init__(
+            recorder.tape.script, {torch.ops.aten.detach.default, *recorder.tape.passed}
+        )
         self.saved: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
         self.count = 0
         self.starts: list[int] = []
         """For each node, the sequence number of the first autograd node that it could make."""
-        self._plan, self._passed = recorder.plan, recorder.tape.passed
-        self._script, self._factors = recorder.tape.script[::-1], recorder.slots.factors
-        self._unread = recorder.tape.unread
+        self._plan, self._target = recorder.plan, recorder.target
+        self._factors, self._unread = recorder.slots.factors, recorder.tape.unread
         self._storages: weakref.WeakKeyDictionary[Any, tuple[int, int]]
         self._storages = weakref.WeakKeyDictionary()
-        for tensor, view in zip(inputs, self._plan.inputs, strict=True):
+        for tensor, view in zip(map(self._target.core, inputs), self._plan.inputs, strict=True):
             assert view is not None
             start = int(tensor.storage_offset()) - view.offset
             self._storages[tensor.untyped_storage()] = view.buffer, start
 
-    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._script or op is not self._script[-1][0]:
-            if op is torch.ops.aten.detach.default or op in self._passed:
-                return op(*args, **kwargs)
-            raise Refused("gradient", f"{op} came in a dry run, but not in the recording")
-
-        def realise(leaf: Any) -> Any:
-            if isinstance(leaf, Operand):
-                return leaves([args, list(kwargs.values())])[leaf.position]
-            return self._allocate(leaf) if isinstance(leaf, View) else leaf
-
-        return map_leaves(realise, self._script.pop()[1])
-
-    def _allocate(self, view: View) -> Tensor:
+    def realise(self, view: Any) -> Any:
+        if not isinstance(view, View):
+            return view
         buffer = self._plan.buffers[view.buffer]
         made = torch.empty_strided(view.size, view.stride, dtype=buffer.dtype, device=buffer.device)
         self._storages[made.untyped_storage()] = view.buffer, 0
         return made
 
     def pack(self, tensor: Tensor) -> Saved | Tensor:
-        if self._unread and tensor.untyped_storage() in self._unread:
+        core, label = self._target.core(tensor), self._target.label(tensor)
+        if self._unread and core.untyped_storage() in self._unread:
             return tensor
-        known = self._storages.get(tensor.untyped_storage()) if rules.is_plain(tensor) else None
-        if known is None or tensor.dtype != self._plan.buffers[known[0]].dtype:
+        known = self._storages.get(core.untyped_storage()) if is_plain(core) else None
+        if known is None or core.dtype != self._plan.buffers[known[0]].dtype:
             raise Refused("gradient", "autograd saves a tensor that no kernel of the graph made")
-        view, version = layout_of(tensor, *known), private_torch.version(tensor)
-        saved = Saved(view, version, tensor.detach(), id(tensor))
+        view, version = layout_of(core, *known), private_torch.version(tensor)
+        saved = Saved(view, version, tensor.detach(), id(tensor), self._target, label)
         self.saved[self.count] = saved
         self.count += 1
         return saved
@@ -151,12 +139,13 @@ class _DryRun(private_torch.Interceptor):
             for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                 args, kwargs = arguments_of(node, values)
                 self.starts.append(private_torch.next_sequence_number())
-                with self, rules.dispatch_for(node, args, kwargs):
-                    args = as_tensor_operand(args) if node in self._factors else args
-                    values[node] = call_node(node, args, kwargs)
+                if node in self._factors:
+                    with self:
+                        args = as_tensor_operand(args)
+                values[node] = call_watched(self._target, self, node, args, kwargs)[0]
                 for finished in dead:
                     del values[finished]
-        if self._script:
+        if not self.is_finished:
             raise Refused("gradient", "a dry run called fewer kernels than the recording")
         return substitute(tuple(subgraph.outputs), values)
 
@@ -165,9 +154,10 @@ class Template:
     """`plan` is the recorder's, with the tensors that a call must keep as further outputs."""
 
     def __init__(self, subgraph: Subgraph, inputs: Sequence[Any], recorder: Recorder) -> None:
-        given, own = tensors_in(inputs), _stand_ins(tensors_in(inputs))
+        given, target = tensors_in(inputs), recorder.target
+        own = _stand_ins(given, target)
         dry_inputs = map_leaves(lambda v: own[id(v)][1] if id(v) in own else v, list(inputs))
-        dry = _DryRun(recorder, tensors_in(dry_inputs))
+        dry = _Rehearsal(recorder, tensors_in(dry_inputs))
         try:
             results = dry.run(subgraph, dry_inputs)
         finally:
@@ -192,12 +182,15 @@ class Template:
         self.saved = list(dry.saved.values())
         self.is_spent = bool(dry.count and not self.saved)
         """Whether a backward pass in the graph has freed all that was saved."""
-        self._place_saved(recorder.plan, tensors_in(dry_inputs), outputs)
+        self._place_saved(recorder.plan, tensors_in(dry_inputs), outputs, target)
+        self._watched_views = {saved.view for saved in self.saved if saved.is_watched}
         self.plan.outputs = [*recorder.plan.outputs, *self.kept]
-        for leaf in self.sources.values():
+        for leaf in map(target.core, self.sources.values()):
             leaf.data = leaf.new_empty_strided(leaf.shape, (0,) * leaf.ndim)
 
-    def _place_saved(self, plan: Plan, inputs: list[Tensor], outputs: dict[int, Tensor]) -> None:
+    def _place_saved(
+        self, plan: Plan, inputs: list[Tensor], outputs: dict[int, Tensor], target: Target
+    ) -> None:
         # Each stand-in has its own version counter, which misses a write through an alias.
         names = Counter({id(t): plan.input_view(at).buffer for at, t in enumerate(inputs)}.values())
         aliased = {buffer for buffer in plan.written() if names[buffer] > 1}
@@ -208,11 +201,13 @@ class Template:
             raise Refused("gradient", "the graph changes a tensor that its backward pass needs")
         visible: dict[int, list[tuple[Output, Tensor]]] = {}
         for position, tensor in enumerate(inputs):
-            view = plan.input_view(position)
-            visible.setdefault(view.buffer, []).append((Output(view, False, position), tensor))
+            holder = Output(plan.input_view(position), False, position, target.label(tensor))
+            visible.setdefault(holder.view.buffer, []).append((holder, tensor))
         for index, tensor in outputs.items():
-            if (buffer := plan.outputs[index].view.buffer) in plan.bases:
-                visible[buffer] = [(Output(plan.bases[buffer], False, None), tensor)]
+            output = plan.outputs[index]
+            if (buffer := output.view.buffer) in plan.bases:
+                base = Output(plan.bases[buffer], False, None)
+                visible[buffer] = [(base if output.label is None else output, tensor)]
         indices: dict[tuple[Output, bool], int] = {}
         for saved in self.saved:
             buffer = saved.view.buffer
@@ -233,12 +228,11 @@ class Template:
         self.anchored = [
             index
             for (holder, is_original), index in indices.items()
-            if holder.view.buffer in visible and not is_original
+            if holder.view.buffer in visible and not is_original and holder.label is None
         ]
 
     def is_saved(self, output: int) -> bool:
-        view = self.plan.outputs[output].view
-        return any(saved.is_watched and saved.view == view for saved in self.saved)
+        return self.plan.outputs[output].view in self._watched_views
 
     def fence(self, output: int) -> GradientEdge:
         """Return an output's edge as a target that `pull` stops at."""
@@ -248,11 +242,12 @@ class Template:
             self._fenced.add(output)
         return edge
 
-    def nodes_like(self, sequence_number: int) -> list[Node]:
-        """The node that made this autograd node, and the same call in repeated layers."""
+    def nodes_like(self, sequence_number: int) -> list[int]:
+        """The positions of the node behind this autograd node, and of its twins in other layers."""
         one = self._nodes[bisect_right(self._starts, sequence_number) - 1]
         place = one.meta.get("place")
-        return [n for n in self._nodes if n.target == one.target and n.meta.get("place") == place]
+        calls = [(node.target, node.meta.get("place")) for node in self._nodes]
+        return [at for at, call in enumerate(calls) if call == (one.target, place)]
 
     def reach(self) -> dict[int, int]:
         """For each differentiable output, a bit for each input position that it depends on."""
@@ -271,11 +266,15 @@ class Template:
         return [index for index in outputs if routes.edge_of(self.roots[index]) in edges]
 
 
-def _stand_ins(tensors: list[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+def _stand_ins(tensors: list[Tensor], target: Target) -> dict[int, tuple[Tensor, Tensor]]:
     """By id: a leaf on the same memory with its own version counter, and what the graph gets."""
     found = {}
     for tensor in tensors:
-        leaf = given = tensor if tensor.is_inference() else tensor.data
+        leaf = given = (
+            tensor
+            if tensor.is_inference()
+            else target.wrap(target.core(tensor).data, target.label(tensor))
+        )
         if tensor.requires_grad:
             leaf.requires_grad_()
             # Autocast caches the casts of leaves alone.

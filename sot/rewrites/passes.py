@@ -5,33 +5,20 @@ They never look at an input's values, so weights may change between calls withou
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
 
 from sot import private_torch
 from sot.ir.plan import Kernel, Plan, Slot, View
-from sot.ops import names, operator_name
-from sot.private_torch import Operator
+from sot.ops import operator_name
+from sot.ops.kernels import COPIES, DIVIDES, facts_of
 from sot.trees import leaves, map_leaves
 
 _LARGEST_CONSTANT = 64 << 10
 _MOST_CONSTANT_BYTES = 1 << 20
 _LARGEST_SHARED = 1 << 20
 """Reusing a result keeps it alive for longer, which large results are not worth."""
-
-_COPIES = names("clone _to_copy")
-_UNINITIALISED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-# Besides most pointwise operators, these neither fail nor warn, whatever the values are.
-_SILENT = _UNINITIALISED | names("""
-    _to_copy clone cat stack arange full full_like new_full zeros zeros_like new_zeros ones
-    ones_like new_ones scalar_tensor eye tril triu flip roll repeat constant_pad_nd mm bmm addmm
-    baddbmm mv dot sum mean amax amin max min argmax argmin all any _is_all_true _is_any_true
-    cumsum linalg_vector_norm _softmax _safe_softmax _log_softmax native_layer_norm gelu masked_fill
-    gelu_backward slice_backward select_backward _softmax_backward_data _log_softmax_backward_data
-""")
-_DIVIDES = names("div floor_divide remainder fmod")
 
 
 def simplify(plan: Plan) -> Plan:
@@ -124,7 +111,7 @@ class _Sweep:
     def _skip_copy(self, kernel: Kernel) -> bool:
         """Read the source in place of a copy with its layout, if the source stays as it is."""
         source, copy = kernel.arguments.get("self"), kernel.results[0]
-        if operator_name(kernel.op) not in _COPIES or type(source) is not View or copy is None:
+        if operator_name(kernel.op) not in COPIES or type(source) is not View or copy is None:
             return False
         old, new = self._plan.buffers[source.buffer], self._plan.buffers[copy.buffer]
         strides = zip(source.size, source.stride, copy.stride, strict=True)
@@ -156,24 +143,12 @@ def _alive(kernels: list[Kernel], plan: Plan) -> list[Kernel]:
 
 def _is_function(kernel: Kernel) -> bool:
     """Whether the results depend on the arguments alone, and there is no other effect."""
-    return not kernel.writes and _is_repeatable(kernel.op)
-
-
-@cache
-def _is_repeatable(op: Operator) -> bool:
-    random = torch.Tag.nondeterministic_seeded in op.tags
-    return not random and operator_name(op) not in _UNINITIALISED
-
-
-@cache
-def _is_usually_silent(op: Operator) -> bool:
-    listed = torch.Tag.pointwise in op.tags or operator_name(op) in _SILENT
-    return listed and torch.Tag.nondeterministic_seeded not in op.tags
+    return not kernel.writes and facts_of(kernel.op).is_repeatable
 
 
 def is_silent(kernel: Kernel, plan: Plan) -> bool:
     """Whether a kernel that ran once can never raise, warn or draw a random number."""
-    if not _is_usually_silent(kernel.op):
+    if not facts_of(kernel.op).is_silent:
         return False
     if any(type(value) is Slot for value in kernel.arguments.values()):
         return False  # a number may be out of range
@@ -181,4 +156,4 @@ def is_silent(kernel: Kernel, plan: Plan) -> bool:
     dtypes = {plan.buffers[view.buffer].dtype for view in (*kernel.results, *kernel.writes) if view}
     if name == "masked_fill" and type(value) is View:  # so may a tensor's value, in another dtype
         return dtypes == {plan.buffers[value.buffer].dtype}
-    return name not in _DIVIDES or all(dtype.is_floating_point for dtype in dtypes)
+    return name not in DIVIDES or all(dtype.is_floating_point for dtype in dtypes)

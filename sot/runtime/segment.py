@@ -177,8 +177,10 @@ class Segment:
         for setter, args in reversed(self.recording.graph.modes):
             setter(*args)
         if is_interrupt(error) or isinstance(error, StrictModeError):
+            backends.acquit(error)
             raise
         failure = self._lasting_failure(error)
+        backends.acquit(error)
         if failure is not None:
             for setter, args in failure.get("modes", ()):
                 setter(*args)

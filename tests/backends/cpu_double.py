@@ -11,11 +11,11 @@ from contextlib import contextmanager
 import torch
 
 from sot import private_torch
-from sot.drivers import graph_rules
 from sot.drivers.cuda_capture import generators_of
 from sot.drivers.graphs import CaptureFailed
 from sot.drivers.pools import Pool
 from sot.drivers.python_replay import kernel_function
+from sot.ops import capturable
 from sot.trees import map_leaves, tensors_in
 
 _ONLY_ON_A_CPU = """mkldnn_rnn_layer mkldnn_rnn_layer_backward
@@ -160,10 +160,8 @@ class CpuDouble(PlainDevice):
         super().__init__()
         self.graphs = weakref.WeakSet()
         self.captures = 0
-        listed, more = graph_rules.is_listed, _ONLY_ON_A_CPU.split()
-        patch.setattr(
-            graph_rules, "is_listed", lambda op: listed(op) or graph_rules.stem(op) in more
-        )
+        listed, more = capturable.is_listed, _ONLY_ON_A_CPU.split()
+        patch.setattr(capturable, "is_listed", lambda op: listed(op) or capturable.stem(op) in more)
 
     def owns(self, device):
         return device.type == "cpu"

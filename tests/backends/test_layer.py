@@ -55,7 +55,7 @@ def test_keys_that_never_recur_are_never_recorded(auto, recordings):
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
     for length in range(5000):
         run(torch.empty(length))
-    assert not recordings and len(run.__self__._sightings) <= 2048
+    assert not recordings and len(run.__self__._cache._sightings) <= 2048
 
 
 def test_ints_that_never_recur_are_recorded_once(auto, recordings):
@@ -132,7 +132,7 @@ def test_a_plan_moves_to_the_runtime_when_it_arrives(runtime, no_runtime, record
         if turn == 2:
             native.loader.module = runtime
         assert_identical(run(*inputs), graph(*inputs))
-    (entry,) = run.__self__._table.values()
+    (entry,) = run.__self__._cache.shelf.values()
     assert isinstance(entry.replay, NativeReplay) and len(recordings) == 1 and replays() == 3
 
 

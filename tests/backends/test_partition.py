@@ -10,11 +10,9 @@ from hand_graphs import call, compare
 
 from sot import private_torch, report
 from sot.backends.regions import ReplayBackend
-from sot.drivers import graph_rules
 from sot.drivers.graphs import GraphDriver
 from sot.drivers.python_replay import kernel_function
-from sot.ops import operator_name
-from sot.record import rules
+from sot.ops import calls, capturable, kernels, operator_name
 
 
 class MetaDevice(PlainDevice, private_torch.Interceptor):
@@ -116,8 +114,10 @@ def test_work_on_the_host_stays_outside():
 
 
 def test_the_tables_name_real_operators():
-    stems = {name for name in graph_rules.LISTED if not name.startswith("-")}
+    stems = {name for name in capturable.LISTED if not name.startswith("-")}
     forms = ("{}", "{}_", "_foreach_{}")
     assert [n for n in stems if not any(hasattr(torch.ops.aten, f.format(n)) for f in forms)] == []
-    listed = rules.RETURN_PARTS | rules.CHANGES_STORAGE | rules.RETURN_SIZES | rules.KEPT_WHOLE
+    listed = (
+        kernels.RETURN_PARTS | kernels.CHANGES_STORAGE | kernels.RETURN_SIZES | calls.KEPT_WHOLE
+    )
     assert [name for name in listed if not hasattr(torch.ops.aten, name)] == []

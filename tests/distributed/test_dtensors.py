@@ -142,7 +142,7 @@ def test_what_needs_values_stays_on_dtensors():
         return full[full > 0] * 2
 
     agree(function, lambda call: [spread(Shard(0), 6)])
-    assert any("so the graph runs on DTensors" in text for text in records("refusal"))
+    assert any("so it runs on DTensors" in text for text in records("refusal"))
 
 
 @on_ranks
@@ -299,7 +299,7 @@ def test_foreach_optimizer_with_clipping_and_a_schedule():
 
     (expected, _), (found, text) = losses(False), losses(True)
     assert_same(found, expected)
-    assert "_foreach_addcdiv_" in text, records("break", "refusal")
+    assert "addcdiv_(" in text, records("break", "refusal")
     assert not [text for text in records("refusal") if "on DTensors" in text], records("refusal")
 
 

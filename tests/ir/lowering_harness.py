@@ -4,11 +4,11 @@ import torch
 from torch import fx
 
 from sot import report
-from sot.backends import eager
+from sot.backends import build, eager
 from sot.flags import IrMode
-from sot.ir.lowering import build
 
 LOWERED = [IrMode.ATEN, IrMode.PRIM]
+ROUNDS = 6
 
 
 def graph_of(function, dynamic=False):
@@ -71,13 +71,18 @@ def same(got, want, **tolerance):
 
 
 def compare(function, scenario, mode, *, refused=0, raises=False, backend=eager, **tolerance):
-    """Play `scenario(run)` on the graph and on its lowered form. Return the backend's `Spy`."""
+    """Play `scenario(run)` on the graph, and on its lowered form until every part has compiled.
+
+    Return the backend's `Spy`.
+    """
     module = function if isinstance(function, fx.GraphModule) else graph_of(function)
     spy = Spy(backend)
     report.reset()
     want = outcome(scenario, module)
     assert isinstance(want[0], str) == raises, want[0]
-    same(outcome(scenario, build(module, [], mode, spy)), want, **tolerance)
+    run = build(module, [], mode, spy)
+    for _ in range(ROUNDS):
+        same(outcome(scenario, run), want, **tolerance)
     assert len(refusals()) == refused, refusals()
     assert refused or spy.targets(), "nothing was lowered"
     return spy

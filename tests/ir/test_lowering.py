@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from lowering_harness import LOWERED, Spy, compare, graph_of, leaf, node, refusals, same
 
 from sot import report
-from sot.backends import blame, resolve
+from sot.backends import blame, build, resolve
+from sot.drivers import budget
 from sot.flags import IrMode, strict_mode_guard
 from sot.ir.checks import CheckFailed, check
-from sot.ir.lowering import build, program
 from sot.private_torch import set_grad_enabled
 
 each_mode = pytest.mark.parametrize("mode", LOWERED, ids=lambda mode: mode.name)
@@ -38,7 +38,7 @@ def test_torch_mode_is_the_backend_itself():
 
 
 def test_importing_is_light():
-    script = "import sys, sot.ir.lowering; assert not {'sympy', 'torch._dynamo'} & {*sys.modules}"
+    script = "import sys, sot; assert not {'sympy', 'torch._dynamo'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -97,10 +97,7 @@ def test_private_writes_become_values_and_visible_ones_stay(mode):
         return run(torch.randn(2, 3), cache), cache, cache._version
 
     names = compare(function, scenario, mode).targets()
-    assert [name for name in names if name.partition(".")[0].endswith("_")] == [
-        "mul_.Tensor",
-        "copy_",
-    ]
+    assert [name for name in names if name.partition(".")[0].endswith("_")] == ["copy_"]
 
 
 @each_mode
@@ -120,7 +117,7 @@ def test_outputs_alias_as_in_eager(mode, needs_gradient):
         gradient = torch.autograd.grad(outputs[5].sum(), x) if needs_gradient else None
         return outputs, outputs[0] is x, bases, memory, [t.stride() for t in outputs], gradient
 
-    compare(function, scenario, mode)
+    compare(function, scenario, mode, refused=1)  # `detach` gives no view
 
 
 @each_mode
@@ -148,7 +145,8 @@ def test_each_layout_gets_its_own_graph(mode):
         inputs = [torch.ones(2, 3), torch.ones(3, 2).t(), torch.ones(2, 3)]
         return [run(x) for x in inputs], inputs
 
-    assert len(compare(function, scenario, mode).graphs) == 2
+    graphs = compare(function, scenario, mode).graphs
+    assert [graph.meta["ir_mode"] for graph in graphs].count(mode) == 2
 
 
 @each_mode
@@ -226,13 +224,13 @@ def test_sizes_lists_and_python_outputs(mode):
     def scenario(run):
         return [run([torch.randn(2)] * n, torch.randn(2), 2) for n in (1, 3, 3, 1)]
 
-    spy = compare(graph_of(function, dynamic=True), scenario, mode, refused=1)
-    assert [graph.meta["ir_mode"] for graph in spy.graphs] == [mode, IrMode.TORCH, mode]
+    spy = compare(graph_of(function, dynamic=True), scenario, mode)
+    assert [graph.meta["ir_mode"] for graph in spy.graphs] == [IrMode.TORCH, mode, mode]
 
 
 @each_mode
 def test_the_number_of_graphs_is_bounded(mode, monkeypatch):
-    monkeypatch.setattr(program, "MOST_KEYS", 2)
+    monkeypatch.setattr(budget, "MOST_KEYS", 2)
     spy = compare(
         lambda x: (x + 1,), lambda run: [run(torch.ones(n)) for n in range(1, 6)], mode, refused=1
     )
@@ -308,8 +306,6 @@ UNLOWERABLE = {
     "host read": lambda x: x[x.argmax()],
     "custom operator": lambda x: torch.ops.dy2st_lowering.count(x),
     "unknown function": lambda x: node(x, shifted, x),
-    "new leaf": lambda x: node(x, torch.ones, 2, requires_grad=True),
-    "flag": lambda x: x.requires_grad_(),
     "tensors as data": lambda x: node(x, torch.tensor, [x[0], x[1]]),
     "storage": lambda x: x[1:].as_strided((2,), (1,), 0),
     "skipped check": lambda x: F.one_hot(x.long().abs(), 9).float(),
@@ -326,10 +322,18 @@ def test_one_call_stays_at_torch_level(mode, name):
     assert {"sin", "cos"} <= set(spy.targets())
 
 
+@each_mode
+def test_a_gradient_for_no_input_stays_at_torch_level(mode):
+    def function(x):
+        return ((x.sin() * node(x, torch.ones, 4, requires_grad=True)).cos(),)
+
+    compare(function, lambda run: run(torch.randn(4)), mode, refused=1)
+
+
 def test_many_refusals_need_no_deep_stack():
     def function(x):
         for _ in range(400):
-            x = x.data + 1
+            x = x[x > -1] + 1
         return (x,)
 
     compare(function, lambda run: run(torch.zeros(1)), IrMode.ATEN, refused=1)

@@ -9,7 +9,7 @@ from lowering_harness import LOWERED, Spy, compare, graph_of, leaf, node
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
-from sot.ir.lowering import build
+from sot.backends import build
 
 pytestmark = pytest.mark.parametrize("mode", LOWERED, ids=lambda mode: mode.name)
 
@@ -85,7 +85,7 @@ def test_differentiating_inside_the_graph(mode):
         w = leaf(3)
         return grad(run(torch.randn(3), w), w)
 
-    assert "cos" in compare(function, scenario, mode, refused=1).targets("backward")
+    assert "sin" in compare(function, scenario, mode).targets("forward")
 
 
 @pytest.mark.parametrize("view", [False, True])
@@ -103,7 +103,7 @@ def test_one_output_feeds_another(mode, view):
         return direct, fired, x.grad
 
     spy = compare(function, scenario, mode)
-    assert [graph.meta["role"] for graph in spy.graphs].count("forward") == 1
+    assert [graph.meta["role"] for graph in spy.graphs].count("forward") == 2
 
 
 def test_outputs_reach_only_what_they_depend_on(mode):
@@ -233,11 +233,15 @@ def test_writes_that_carry_gradients(mode):
         (y,) = run(x, outer)
         return grad((y + outer).sum(), x)
 
-    assert "exp" in compare(function, scenario, mode, refused=2).targets()
+    assert "exp" in compare(function, scenario, mode, refused=1).targets()
 
 
 def test_write_to_a_leaf_raises(mode):
-    compare(lambda x: (x.sub_(1),), lambda run: run(leaf(2)), mode, refused=1, raises=True)
+    run = build(graph_of(lambda x: (x.sub_(1),)), [], mode, Spy())
+    for _ in range(3):
+        run(torch.ones(2))
+        with pytest.raises(RuntimeError, match="leaf"):
+            run(leaf(2))
 
 
 def test_detach_and_the_same_tensor_twice(mode):
@@ -267,7 +271,7 @@ def test_batched_and_sparse_cotangents(mode):
         batched = grad(y, x, torch.randn(4, 3, 2), retain_graph=True, is_grads_batched=True)
         return batched, grad(y, x, torch.eye(3, 2).to_sparse())[0].to_dense()
 
-    compare(lambda x: (x.sin() * 2,), scenario, mode)
+    compare(lambda x: (x.sin() * 2,), scenario, mode, refused=1)
 
 
 def test_checkpointing_runs_at_torch_level(mode):
@@ -284,7 +288,7 @@ def test_sparse_gradient_stays_at_torch_level(mode):
         return grad(run(torch.tensor([1, 3]), table), table)
 
     compare(
-        lambda at, table: (F.embedding(at, table, sparse=True).sum(),), scenario, mode, refused=1
+        lambda at, table: (F.embedding(at, table, sparse=True).sum(),), scenario, mode, refused=2
     )
 
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import fx
 
-from sot.ir.source import FunctionWriter, Name, blame
+from sot.ir.culprits import blame
+from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
 
 

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lowering_harness import compare, leaf, same
 from torch.autograd import grad, gradcheck, gradgradcheck
 
+import sot
+from dy2st import to_static
 from sot.flags import IrMode
-from sot.ir.prims import PRIMITIVES, has_rule, register_vjp, vjp
-from sot.ir.prims.rules import FORMULAS
+from sot.ir.prims import PRIMITIVES, register_vjp, vjp
+from sot.ir.prims.registry import RULES
 from sot.private_torch import Interceptor, arguments
 
 aten = torch.ops.aten
@@ -129,11 +132,11 @@ class Calls(Interceptor):
         return op(*args, **kwargs)
 
 
-def test_every_rule_is_checked_and_every_differentiable_primitive_has_one():
-    assert {operator_of(name) for name, *_ in CALLS} == set(FORMULAS)
+def test_every_differentiable_primitive_is_checked():
+    checked = {operator_of(name) for name, *_ in CALLS}
     constant = "eq ne lt le gt ge bitwise_and bitwise_or bitwise_not detach"
     makers = "full full_like scalar_tensor arange"
-    without = {op.__name__.partition(".")[0] for op in PRIMITIVES if not has_rule(op)}
+    without = {op.__name__.partition(".")[0] for op in PRIMITIVES - checked}
     assert without == {*constant.split(), *makers.split()}
 
 
@@ -185,7 +188,7 @@ def test_a_stopped_gradient_calls_nothing():
         nothing = vjp(aten.div.Tensor, [a, b], outputs, cotangents, [True, True])
         first = vjp(aten.div.Tensor, [a, b], outputs, cotangents, [False, True])
     assert nothing == [None, None] and first[1] is None
-    assert calls.seen == [aten.div.Tensor]
+    assert [op for op in calls.seen if not op.is_view] == [aten.div.Tensor]
     parts = vjp(aten.cat.default, [[a, b]], [torch.cat([a, b])], [t(4)], [[True, False]])[0]
     assert parts[0] is None and parts[1].shape == (2,)
 
@@ -202,20 +205,48 @@ def test_an_operator_without_a_rule_keeps_torchs_derivative_and_is_not_run_again
     assert gradgradcheck(function, [t(3).requires_grad_()])
 
 
-def test_a_registered_rule_serves_tensors_and_graphs():
+def test_a_registered_rule_serves_tensors():
     x = leaf(3)
     with register_vjp(aten.relu.default, self=lambda c: c.grad * 7):
         same(vjp(aten.relu.default, [x], [x.relu()], [torch.ones(3)]), [torch.full((3,), 7.0)])
-        seen = []
+    assert not RULES
 
-        def scenario(run):
-            seen.append(grad(run(x), x)[0])
 
-        compare(lambda x: (x.relu().sum(),), scenario, IrMode.PRIM)
-        compare(lambda x: (x.relu().sum(),), scenario, IrMode.ATEN)
-    assert not has_rule(aten.relu.default)
-    same(seen[1], torch.full((3,), 7.0))
-    same(seen[3], seen[2])
+def with_backward(x, weight):
+    F.linear(x, weight).relu().sum().backward()
+    gradient, weight.grad = weight.grad, None
+    return gradient
+
+
+@pytest.mark.parametrize("backend", ["auto", "eager", "aot_eager"])
+@pytest.mark.parametrize("mode", list(IrMode), ids=lambda mode: mode.name)
+@pytest.mark.parametrize("is_whole_step", [False, True])
+def test_a_registered_rule_applies_under_prim(backend, mode, is_whole_step):
+    def forward(x, weight):
+        return F.linear(x, weight).relu().sum()
+
+    sot.OpcodeExecutorCache().clear()
+    run = to_static(with_backward if is_whole_step else forward, backend=backend)
+    weight, rule = leaf(2, 3), register_vjp(aten.mm.default, mat2=lambda c: c.self.t() @ c.grad * 7)
+    with rule, sot.ir_mode_guard(mode), sot.min_graph_size_guard(0), sot.tiering_guard(False):
+        for call in range(6):
+            x = torch.randn(4, 3)
+            (want,) = grad(forward(x, weight), weight)
+            got = run(x, weight) if is_whole_step else grad(run(x, weight), weight)[0]
+            same(got, want * 7 if call and mode is IrMode.PRIM else want)
+    assert backend != "auto" or sot.stats().replays
+
+
+def test_a_rule_reads_what_the_program_has_changed_since():
+    def scenario(run):
+        x = leaf(3)
+        given = x * 1
+        (y,) = run(given)
+        given.zero_()
+        return grad(y.sum(), x)
+
+    with register_vjp(aten.exp.default, self=lambda c: c.grad * c.self.exp()):
+        compare(lambda x: (x.exp(),), scenario, IrMode.PRIM)
 
 
 @torch.library.custom_op("dy2st_vjp::cube", mutates_args=())

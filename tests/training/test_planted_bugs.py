@@ -12,7 +12,7 @@ from sot.drivers import graph_rules, graphs
 from sot.drivers.bindings import Bindings
 from sot.drivers.pools import Pool
 from sot.ir.subgraph import to_function
-from sot.record import pairs, recorder, rules
+from sot.record import judging, pairs, recorder
 
 BUGS = {}
 
@@ -80,7 +80,7 @@ def a_caught_item_in_capture(patch, gpu):
 
 @bug("host_reads", REFUSED)
 def masks_and_unique_in_capture(patch, gpu):
-    patch.setattr(rules, "kernel_objection", lambda *_: None)
+    patch.setattr(judging, "kernel_objection", lambda *_: None)
     patch.setattr(graph_rules, "objection", lambda *_: None)
 
 

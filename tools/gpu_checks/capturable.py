@@ -22,8 +22,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sot import backends, native, private_torch, report
-from sot.drivers import graph_rules
-from sot.record import rules
+from sot.ir.nodes import TRUSTED
+from sot.ops import capturable
 from sot.record.recorder import recording_modes
 
 from .rig import is_simulated
@@ -48,7 +48,7 @@ def _graph_of(op: Any, given: Any) -> fx.GraphModule:
     args, kwargs = tree_map_only(torch.Tensor, lambda _: graph.placeholder("x"), given)
     graph.placeholder("x")  # it names the device, for a factory
     call = graph.call_function(op, tuple(args), kwargs)
-    call.meta[rules.TRUSTED] = True
+    call.meta[TRUSTED] = True
     graph.output((call,))
     for node in graph.find_nodes(op="placeholder"):
         node.target = node.name
@@ -137,7 +137,7 @@ def _serve(pipe: Connection, words: list[str], start: int, step: int, most: int)
                 with contextlib.suppress(Exception), collector, recording_modes():
                     call()
         verdicts: Verdicts = {}
-        with mock.patch.object(graph_rules, "is_listed", lambda op: True), torch.no_grad():
+        with mock.patch.object(capturable, "is_listed", lambda op: True), torch.no_grad():
             while collector.calls:
                 op, given = collector.calls.pop()
                 try:
@@ -198,14 +198,14 @@ def main(arguments: list[str] | None = None) -> int:
     else:
         parser.exit(2, f"torch {torch.__version__} finds no CUDA device. Try tools/cudasim/run.\n")
     failed = {name for name, verdict in verdicts.items() if verdict}
-    wrong = sorted(name for name in failed if graph_rules.is_listed(_overload(name)))
-    passed = {graph_rules.stem(_overload(name)) for name in verdicts.keys() - failed}
+    wrong = sorted(name for name in failed if capturable.is_listed(_overload(name)))
+    passed = {capturable.stem(_overload(name)) for name in verdicts.keys() - failed}
     for name in wrong:
         print(f"{name}: {verdicts[name]}")
     print(f"{len(verdicts)} overloads: {len(failed)} fail, and {len(wrong)} of those are listed")
     if args.write:
-        listed = {*graph_rules.LISTED, *passed, *[f"-{name}" for name in failed]}
-        graph_rules.LIST.write_text("".join(f"{name}\n" for name in sorted(listed)))
+        listed = {*capturable.LISTED, *passed, *[f"-{name}" for name in failed]}
+        capturable.LIST.write_text("".join(f"{name}\n" for name in sorted(listed)))
     return int(not verdicts or bool(wrong) and not args.write)
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import sot
 from sot import native
-from sot.drivers import graph_rules
+from sot.ops import capturable
 
 from .rig import Rig, Skipped, Wrap, check, gradients, is_simulated
 
@@ -85,7 +85,7 @@ def failed_capture(rig: Rig) -> None:
     def reads_inside(x: torch.Tensor) -> torch.Tensor:
         return torch.histc(x.sin() + torch.rand_like(x), 8).cos()
 
-    with mock.patch.object(graph_rules, "is_listed", lambda op: True):
+    with mock.patch.object(capturable, "is_listed", lambda op: True):
         rig.same(lambda wrap: list(map(wrap(reads_inside), rig.randn(12, 8))), may_fail=True)
     assert "capture-failed" in [record.code for record in sot.stats().records]
     _stays_usable(rig)

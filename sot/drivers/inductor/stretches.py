@@ -14,7 +14,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from sot.ir.plan import Buffer, Kernel, Plan, Slot, View
-from sot.ops import names, operator_name
+from sot.ops import operator_name
+from sot.ops.kernels import NEVER_FAIL
 from sot.private_torch import Operator
 from sot.rewrites import passes
 from sot.trees import leaves
@@ -22,11 +23,6 @@ from sot.trees import leaves
 _FEWEST_KERNELS = 4
 _MOST_STRETCHES = 8
 """Each takes seconds to compile."""
-_NEVER_FAIL = names("""
-    convolution convolution_backward max_pool2d_with_indices avg_pool2d avg_pool2d_backward
-    native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward
-    native_layer_norm_backward _scaled_dot_product_flash_attention_for_cpu
-""")
 
 
 @dataclass(frozen=True)
@@ -78,7 +74,7 @@ def _stretch(plan: Plan, start: int, stop: int, last_use: dict[int, int]) -> Str
 
 def _is_allowed(kernel: Kernel, plan: Plan) -> bool:
     name, given = operator_name(kernel.op), kernel.arguments
-    if not (passes.is_silent(kernel, plan) or name in _NEVER_FAIL) or given.get("dropout_p"):
+    if not (passes.is_silent(kernel, plan) or name in NEVER_FAIL) or given.get("dropout_p"):
         return False
     if any(isinstance(leaf, Slot) for leaf in leaves(list(given.values()))):
         return False

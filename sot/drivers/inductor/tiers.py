@@ -5,10 +5,8 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch.fx import Graph
 
 from sot import flags
 from sot.drivers.driver import Driver, Improvable, Replay
@@ -25,8 +23,6 @@ _MOST_COMPILATIONS = 8
 _ROUNDS = 5
 _MARGIN = 0.95
 """Inductor's best time must be below this share of the replay's."""
-
-_compilations: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
 
 
 class TieredReplay:
@@ -87,18 +83,18 @@ class TieredReplay:
         return self._rival
 
     def _start(self) -> None:
-        graph, found = self._plan.kernels[0].node.graph, stretches.find(self._plan)
+        tally, found = self._plan.tally, stretches.find(self._plan)
         if torch.are_deterministic_algorithms_enabled():
             reason = "under deterministic algorithms, timing may not choose the code that runs"
             self._keep_replay("mode", reason)
         elif not found:
             self._keep_replay("no-gain", "the graph has no run of kernels for inductor to fuse")
-        elif _compilations.get(graph, 0) >= _MOST_COMPILATIONS:
+        elif tally.compilations >= _MOST_COMPILATIONS:
             self._keep_replay(
                 "budget", f"inductor has compiled {_MOST_COMPILATIONS} variants already"
             )
         else:
-            _compilations[graph] = _compilations.get(graph, 0) + 1
+            tally.compilations += 1
             self._job = jobs.Job(found)
 
     def _race(
@@ -133,7 +129,7 @@ class TieredReplay:
 
     def _keep_replay(self, code: str, reason: str) -> None:
         self._rival, self.is_decided = None, True
-        report(Refusal(code, reason), self._plan.kernels[0].node.meta.get("place"))
+        report(Refusal(code, reason), self._plan.place)
 
 
 @dataclass(frozen=True)

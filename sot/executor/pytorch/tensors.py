@@ -18,7 +18,7 @@ from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
 from sot.executor.pytorch.tensor_table import Operation
 from sot.executor.table import Executor, Keywords, kind_of, unsupported
-from sot.ir.layers import operations_in
+from sot.ops.calls import operations_in
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Stop
 from sot.trace.symbols import JOURNAL, START, Node, Tree

@@ -1,9 +1,6 @@
-"""The primitives of `IrMode.PRIM`, what decomposes into them, and their VJP rules."""
+"""The primitives of `IrMode.PRIM`, and VJP rules."""
 
-from sot.ir.prims import rules
-from sot.ir.prims.primitives import PRIMITIVES
-from sot.ir.prims.registry import RULES, Rule, has_rule, register_vjp, vjp
+from sot.ir.prims.registry import register_vjp, vjp
+from sot.ops.primitives import PRIMITIVES
 
-__all__ = ["PRIMITIVES", "has_rule", "register_vjp", "vjp"]
-
-RULES.update({op: Rule(formulas, built_in=True) for op, formulas in rules.FORMULAS.items()})
+__all__ = ["PRIMITIVES", "register_vjp", "vjp"]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from sot import private_torch
+from sot.ir.dry_run import DryRun
+from sot.ops.kernels import facts_of, positional
 from sot.private_torch import Operator
 from sot.trees import map_leaves
 
@@ -49,19 +51,6 @@ def _is_inexact(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-class _Answered(private_torch.Interceptor):
-    """Gives autograd the known outputs, so no kernel runs twice and no random number is drawn."""
-
-    def __init__(self, op: Operator, outputs: Sequence[Any]) -> None:
-        self._op, self._outputs = op, outputs
-
-    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is not self._op:
-            return op(*args, **kwargs)
-        outputs = map_leaves(_detached, list(self._outputs))
-        return outputs[0] if private_torch.returns_one_tensor(op) else outputs
-
-
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
@@ -92,13 +81,10 @@ def derivative(
             alias = torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor.detach()
             holder[key] = alias.requires_grad_()
             sources.append(alias)
-        args, kwargs = [], {}
-        for argument, value in zip(private_torch.arguments(op), copies, strict=False):
-            if argument.keyword_only:
-                kwargs[argument.name] = value
-            else:
-                args.append(value)
-        with _uncast(sources[0].device), nullcontext() if op.is_view else _Answered(op, outputs):
+        args, kwargs = positional(op, facts_of(op).named(tuple(copies), {}))
+        # Autograd gets the known outputs, so no kernel runs twice and no random number is drawn.
+        known = outputs[0] if private_torch.returns_one_tensor(op) else list(outputs)
+        with _uncast(sources[0].device), nullcontext() if op.is_view else DryRun([(op, known)]):
             result = op(*args, **kwargs)
     again = result if isinstance(result, list | tuple) else [result]
 

@@ -1,11 +1,9 @@
-"""Vector-Jacobian products: the table of rules, and `vjp`, which applies them.
+"""Vector-Jacobian products: the rules that take the place of torch's derivatives, and `vjp`.
 
-A rule is ordinary tensor code. On real tensors it computes, under autograd it can be
-differentiated again, and under lowering's recorder it builds a graph.
+A rule is ordinary tensor code, so it can be recorded, and differentiated again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,21 +17,16 @@ from sot.trees import tensors_in
 Formula = Callable[..., torch.Tensor | None]
 
 
-@dataclass(frozen=True, eq=False)
-class Rule:
-    """For each argument that has a gradient, by name, the function that computes it."""
+Formulas = Mapping[str, Formula]
+"""A rule: for each argument that has a gradient, by name, the function that computes it."""
 
-    formulas: Mapping[str, Formula]
-    built_in: bool = False
-
-
-RULES: dict[Operator, Rule] = {}
+RULES: dict[Operator, Formulas] = {}
 
 
 class Registration:
     """Undoes a `register_vjp` on `remove()`, or at the end of a `with` block."""
 
-    def __init__(self, op: Operator, previous: Rule | None) -> None:
+    def __init__(self, op: Operator, previous: Formulas | None) -> None:
         self._op, self._previous = op, previous
 
     def remove(self) -> None:
@@ -65,12 +58,8 @@ def register_vjp(op: Operator, /, **formulas: Formula) -> Registration:
         if not callable(formula):
             raise TypeError(f"the formula for {name} must be callable, not {formula!r}")
     registration = Registration(op, RULES.get(op))
-    RULES[op] = Rule(formulas)
+    RULES[op] = formulas
     return registration
-
-
-def has_rule(op: Operator) -> bool:
-    return op in RULES
 
 
 def vjp(
@@ -93,7 +82,7 @@ def vjp(
 
 
 def apply_rule(
-    rule: Rule | None,
+    rule: Formulas | None,
     op: Operator,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
@@ -106,7 +95,7 @@ def apply_rule(
     wanted = requests(inputs, stop_gradients)
     if all(cotangent is None for cotangent in cotangents):
         wanted = []
-    if wanted and not _applies(rule, [names[at] for at, _ in wanted], [inputs, outputs]):
+    if wanted and not all(names[at] in (rule or ()) for at, _ in wanted):
         found = derivative(op, inputs, outputs, wanted)(cotangents)
     else:
         call = SimpleNamespace(**arguments)
@@ -115,7 +104,7 @@ def apply_rule(
         found = []
         for at, index in wanted:
             assert rule is not None
-            formula = rule.formulas[names[at]]
+            formula = rule[names[at]]
             if index is None:
                 found.append(_fit(formula(call), inputs[at]))
             else:
@@ -130,13 +119,6 @@ def apply_rule(
         else:
             gradients[at][index] = gradient
     return gradients
-
-
-def _applies(rule: Rule | None, names: list[str], values: Any) -> bool:
-    if rule is None or not all(name in rule.formulas for name in names):
-        return False
-    # The built-in rules are written for real numbers.
-    return not (rule.built_in and any(tensor.is_complex() for tensor in tensors_in(values)))
 
 
 def _fit(gradient: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,4 +1,5 @@
-// The key of a call, as bytes. It tells apart at least the calls that `keys.describe` does.
+// The key of a call, as its structure and its sizes. It tells apart
+// at least the calls that `keys.describe` does.
 
 #pragma once
 
@@ -18,6 +19,33 @@ ScalarType get_autocast_dtype(DeviceType);
 
 namespace dy2st {
 
+// Bytes, and the Python objects that are compared beside them.
+class KeyPart {
+ public:
+  // Small values take one byte, which keeps hashing the key cheap.
+  void put(uint64_t value) {
+    for (; value >= 128; value >>= 7) bytes_.push_back(static_cast<char>(value | 128));
+    bytes_.push_back(static_cast<char>(value));
+  }
+
+  void hold(PyObject* object) { objects_.push_back(object); }
+
+  Ref finish() {
+    Ref bytes(PyBytes_FromStringAndSize(bytes_.data(), bytes_.size()));
+    if (objects_.empty()) return Ref(bytes.share());
+    Ref part(PyTuple_New(objects_.size() + 1));
+    PyTuple_SET_ITEM(part.object, 0, bytes.share());
+    for (size_t i = 0; i < objects_.size(); i++) {
+      PyTuple_SET_ITEM(part.object, i + 1, Py_NewRef(objects_[i]));
+    }
+    return Ref(part.share());
+  }
+
+ private:
+  c10::SmallVector<char, 2048> bytes_;
+  c10::SmallVector<PyObject*, 8> objects_;
+};
+
 class Key {
  public:
   void add_input(PyObject* value, bool pinned) {
@@ -30,14 +58,7 @@ class Key {
 
   PyObject* finish() {
     add_modes();
-    Ref bytes(PyBytes_FromStringAndSize(bytes_.data(), bytes_.size()));
-    if (objects_.empty()) return bytes.share();
-    Ref key(PyTuple_New(objects_.size() + 1));
-    PyTuple_SET_ITEM(key.object, 0, bytes.share());
-    for (size_t i = 0; i < objects_.size(); i++) {
-      PyTuple_SET_ITEM(key.object, i + 1, Py_NewRef(objects_[i]));
-    }
-    return key.share();
+    return PyTuple_Pack(2, structure_.finish().object, sizes_.finish().object);
   }
 
  private:
@@ -47,14 +68,9 @@ class Key {
     const c10::TensorImpl* tensor;
   };
 
-  // Small values take one byte, which keeps hashing the key cheap.
-  void put_one(uint64_t value) {
-    for (; value >= 128; value >>= 7) bytes_.push_back(static_cast<char>(value | 128));
-    bytes_.push_back(static_cast<char>(value));
-  }
   template <class... Values>
   void put(Values... values) {
-    (put_one((uint64_t)values), ...);
+    (structure_.put((uint64_t)values), ...);
   }
 
   void add(PyObject* value) {
@@ -64,12 +80,13 @@ class Key {
       for (auto* item : items(value)) add(item);
       return;
     }
-    // The layer refuses other types, so their values do not matter.
+    // A region refuses other types, so their values do not matter.
     put(kObject, Py_TYPE(value));
-    if (PyLong_CheckExact(value) || PyBool_Check(value) || PyUnicode_CheckExact(value) ||
+    if (PyLong_CheckExact(value)) return sizes_.hold(value);
+    if (PyBool_Check(value) || PyUnicode_CheckExact(value) ||
         THPDtype_Check(value) || THPDevice_Check(value) || THPLayout_Check(value) ||
         THPMemoryFormat_Check(value) || (PyObject*)Py_TYPE(value) == THPGeneratorClass) {
-      objects_.push_back(value);
+      structure_.hold(value);
     }
   }
 
@@ -94,8 +111,8 @@ class Key {
       last_kind_ = kind;
     }
     put(impl->dim());
-    for (int64_t size : impl->sizes()) put(size);
-    for (int64_t stride : impl->strides()) put(stride);
+    for (int64_t size : impl->sizes()) sizes_.put(size);
+    for (int64_t stride : impl->strides()) sizes_.put(stride);
     add_aliasing(impl);
     on_cuda_ |= impl->is_cuda();
   }
@@ -108,7 +125,8 @@ class Key {
         if (seen_[i].storage != storage) continue;
         size_t same = i;
         while (same < seen_.size() && seen_[same].tensor != tensor) same++;
-        put(i + 1, same, tensor->storage_offset() - seen_[i].tensor->storage_offset());
+        put(i + 1, same);
+        sizes_.put(tensor->storage_offset() - seen_[i].tensor->storage_offset());
         return seen_.push_back({storage, tensor});
       }
     }
@@ -117,7 +135,7 @@ class Key {
     seen_.push_back({storage, tensor});
   }
 
-  // The default device is a torch function mode. The layer refuses any other.
+  // The default device is a torch function mode. A region refuses any other.
   void add_function_modes() {
     using Stack = at::impl::PythonTorchFunctionTLS;
     const int64_t count = at::impl::torch_function_mode_enabled() ? Stack::stack_len() : 0;
@@ -142,15 +160,14 @@ class Key {
         c10::get_default_dtype_as_scalartype(),
         at::autocast::get_autocast_dtype(at::kCPU), at::get_num_threads());
     read_common_switches(put_switches);
-    for (PyObject* filter : raising_filters()) objects_.push_back(filter);
+    for (PyObject* filter : raising_filters()) structure_.hold(filter);
     if (!on_cuda_) return;
     put(c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice().index(),
         at::autocast::get_autocast_dtype(at::kCUDA));
     read_cuda_switches(put_switches);
   }
 
-  c10::SmallVector<char, 2048> bytes_;
-  c10::SmallVector<PyObject*, 8> objects_;
+  KeyPart structure_, sizes_;
   c10::SmallVector<Seen, 256> seen_;
   std::bitset<1 << 14> maybe_seen_;
   c10::DispatchKeySet last_keys_;

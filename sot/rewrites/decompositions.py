@@ -1,6 +1,6 @@
-"""The primitive set, and the composite operators that decompose into it.
+"""The operators that decompose into primitives.
 
-An operator that is in neither table stays whole, as matrix products, convolutions and attention do.
+One that is not here stays whole, as matrix products, convolutions and attention do.
 """
 
 import math
@@ -9,46 +9,24 @@ from typing import Any
 
 import torch
 
+from sot.ops import operators
 from sot.private_torch import Operator, decomposition_of
 
 aten = torch.ops.aten
 
 
-def _operators(text: str) -> frozenset[Operator]:
-    names = [name.partition(".") for name in text.split()]
-    return frozenset(getattr(getattr(aten, op), overload or "default") for op, _, overload in names)
-
-
-PRIMITIVES = _operators("""
-    add.Tensor sub.Tensor mul.Tensor div.Tensor neg reciprocal abs sign maximum minimum
-    pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar sqrt rsqrt exp log sin cos tanh sigmoid erf
-
-    eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor
-    eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar
-    bitwise_and.Tensor bitwise_or.Tensor bitwise_not where.self
-
-    sum.dim_IntList mean.dim amax max max.dim
-
-    view _unsafe_view permute expand squeeze.dims unsqueeze slice.Tensor select.int
-    split_with_sizes cat clone _to_copy alias detach
-
-    gather scatter_add index_select index_add index.Tensor index_put slice_scatter select_scatter
-
-    full full_like scalar_tensor arange
-""")
-
-# A decomposition is listed only if it keeps the operator's errors and its special values.
-# These keep its gradient too.
-_DIFFERENTIABLE = _operators("""
+# One of torch's decompositions is listed only if it keeps the operator's errors and special values.
+FROM_TORCH = operators("""
     _softmax _log_softmax native_layer_norm _fused_rms_norm relu leaky_relu gelu silu glu
     _prelu_kernel mse_loss rsub.Scalar rsub.Tensor addcmul addcdiv masked_fill.Scalar tril triu
     sum t transpose.int squeeze squeeze.dim stack split.Tensor repeat pixel_shuffle
-    zeros ones zeros_like ones_like new_zeros new_ones new_full
-""")
-# Differentiating through these would give NaN where torch does not, or another slope at a kink.
-_FORWARD_ONLY = _operators("""
-    _safe_softmax logsumexp smooth_l1_loss
-    select_backward slice_backward threshold_backward native_dropout_backward
+    zeros ones zeros_like ones_like new_zeros new_ones new_full _safe_softmax logsumexp
+    smooth_l1_loss
+
+    select_backward slice_backward threshold_backward native_dropout_backward tanh_backward
+    sigmoid_backward gelu_backward silu_backward leaky_relu_backward glu_backward mse_loss_backward
+    _prelu_kernel_backward _softmax_backward_data _log_softmax_backward_data
+    native_layer_norm_backward
 """)
 
 
@@ -62,7 +40,7 @@ def _variance_and_mean(
         return NotImplemented
     mean = x.mean(list(dims), keepdim=True)
     # A second pass makes the mean of equal values exact, as that of torch's kernel is.
-    mean = mean + (x - mean).detach().mean(list(dims), keepdim=True)
+    mean = mean + (x - mean).mean(list(dims), keepdim=True)
     deviation = x - mean
     variance = (deviation * deviation).sum(list(dims), keepdim=keepdim) / freedom
     return variance, mean if keepdim else aten._unsafe_view(mean, variance.shape)
@@ -88,11 +66,10 @@ _OWN: dict[Operator, Callable[..., Any]] = {
     aten.mean.default: lambda x, dtype=None: x.mean(list(range(x.ndim)), dtype=dtype),
     aten.var_mean.correction: _variance_and_mean,
     aten.var.correction: _variance,
+    aten.std.correction: _deviation,
 }
 
 
-def decomposition(op: Any, differentiated: bool) -> Callable[..., Any] | None:
+def decomposition(op: Operator) -> Callable[..., Any] | None:
     """The function that expresses an operator in simpler ones. It may return NotImplemented."""
-    if op in _DIFFERENTIABLE or (op in _FORWARD_ONLY and not differentiated):
-        return decomposition_of(op)
-    return _deviation if op is aten.std.correction and not differentiated else _OWN.get(op)
+    return decomposition_of(op) if op in FROM_TORCH else _OWN.get(op)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from sot.record.rules import call_name
+from sot.ir.nodes import call_name, is_differentiation
 from sot.refusals import Refusal
 
 Edge = tuple[Any, int]
@@ -25,11 +25,7 @@ def edges_of(tensors: Sequence[torch.Tensor]) -> set[Edge]:
     return {(maker, t.output_nr) for t in tensors if (maker := maker_of(t)) is not None}
 
 
-def is_differentiation(node: Node) -> bool:
-    return node.target is torch.autograd.grad
-
-
-class History:
+class Lineage:
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         self.is_active = False
         """Whether autograd has recorded any operation."""

@@ -1,0 +1,90 @@
+"""The one cache of what a back end makes for each key, and the rule for when a key is worth it."""
+
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from sot import flags
+from sot.drivers import budget
+from sot.drivers.budget import Shelf, Stored, clock
+from sot.record.keys import Key
+
+_MOST_SIGHTINGS = 2048
+_NEVER = -(1 << 62)
+_FEW_SIZES, _PATIENCE_WITH_MANY = 4, 4
+"""Recording costs ten or twenty eager calls, and among many sizes some come twice by chance."""
+
+
+@dataclass(slots=True)
+class Sighting:
+    """How often a key has come without being served, and since which tick of the clock."""
+
+    count: int = 0
+    since: int = field(default_factory=clock.__next__)
+
+
+class Cache:
+    """If `forced`, its first key is due at once. Other keys are due when they recur."""
+
+    def __init__(self, forced: bool) -> None:
+        self.shelf = Shelf()
+        self._forced = forced
+        self._patience = 1 if forced else 2
+        self._sightings: dict[int, Sighting] = {}
+        """By the hash of a key."""
+        self._crowded: set[Hashable] = set()
+        """The structures that have many sizes."""
+        self._last_nbytes = 0
+        self._watched: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def sight(self, key: Key) -> Sighting | None:
+        """Note a miss. It is worth a try at 1, 2, 4 and 8 sightings, then at a steady rate."""
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        seen = self._sightings.setdefault(hash(key), Sighting())
+        count = seen.count = seen.count + 1
+        if count < 0 or (count % budget.SIGHTINGS_TO_EVICT and count.bit_count() > 1):
+            return None
+        patience = max(self._patience, _PATIENCE_WITH_MANY * (key[0] in self._crowded))
+        return seen if count >= patience or not flags.SOT_TIERING.get() else None
+
+    def make_room(self, seen: Sighting) -> bool:
+        """Get ready to store something for this key. False if what there is must stay."""
+        idle_since = seen.since if seen.count >= budget.SIGHTINGS_TO_EVICT else -1
+        seen.since, self._patience = next(clock), max(self._patience, 2)
+        return budget.make_room(self.shelf, self._last_nbytes, idle_since)
+
+    def store(self, key: Key, stored: Stored) -> None:
+        self.shelf[key], self._last_nbytes = stored, stored.replay.nbytes
+        self._sightings.pop(hash(key), None)
+        sizes = sum(structure == key[0] for structure, _ in dict.copy(self.shelf))
+        if sizes >= _FEW_SIZES and not self._forced:
+            self._crowded.add(key[0])
+        budget.enforce()
+
+    def refuse(self, key: Key) -> None:
+        self.shelf.pop(key, None)
+        self._sightings[hash(key)] = Sighting(_NEVER)
+
+    def clear(self) -> None:
+        self.shelf.clear()
+        self._sightings.clear()
+
+    def clear_without(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Drop everything once all these weights are freed, since the graph may outlive them.
+
+        The references are to storages, because `swap_tensors` refuses a weakly referenced tensor.
+        """
+        storages, this = set(storages), weakref.ref(self)
+        left = len(storages)
+
+        def freed(_: object) -> None:
+            nonlocal left
+            left -= 1
+            if not left and (cache := this()) is not None:
+                cache.clear()
+                cache._patience *= 2
+
+        self._watched = [weakref.ref(storage, freed) for storage in storages]

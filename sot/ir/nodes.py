@@ -1,0 +1,60 @@
+"""What a node of a traced graph calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from sot import private_torch
+from sot.ir.checks import check
+from sot.ops import names
+from sot.ops.calls import NUMBER_CONSUMERS
+from sot.private_torch import Operator
+
+TRUSTED = "replay_trusted"
+"""In a node's `meta`: its target is ours, and does nothing but call torch."""
+WITHIN = "within"
+"""In a node's `meta`: a function that makes the call, given the callee and its arguments."""
+
+_PURE_MODULES = names("_operator operator math builtins")
+_PURE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
+    {check, torch.Size, torch.broadcast_shapes, torch.promote_types, torch.device}
+)
+
+
+def call_name(node: Node) -> str:
+    target = node.target
+    if isinstance(target, str):
+        return target
+    if target is getattr:
+        return str(node.args[1])
+    return str(getattr(target, "__name__", target)).partition(".")[0]
+
+
+def consumes_numbers(node: Node) -> bool:
+    return call_name(node).removeprefix("_foreach_").strip("_") in NUMBER_CONSUMERS
+
+
+def is_pure(node: Node) -> bool:
+    """Whether a call that involves no tensor is plain arithmetic."""
+    if node.op == "call_method" or node.target in _PURE_FUNCTIONS:
+        return True
+    owner = getattr(node.target, "__objclass__", node.target)
+    return getattr(owner, "__module__", None) in _PURE_MODULES
+
+
+def is_torchs_own(node: Node) -> bool:
+    target = node.target
+    if isinstance(target, Operator):
+        return target.namespace == "aten"
+    if isinstance(target, private_torch.OperatorPacket):
+        return private_torch.packet_name(target).startswith("aten::")
+    module = getattr(getattr(target, "__objclass__", target), "__module__", None) or ""
+    return module.partition(".")[0] == "torch" and not module.startswith(
+        ("torch.ops", "torch.distributed", "torch.cuda", "torch._library")
+    )
+
+
+def is_differentiation(node: Node) -> bool:
+    return node.target is torch.autograd.grad
