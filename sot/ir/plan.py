@@ -76,7 +76,13 @@ class Kernel:
     """Whether it needs grad mode on, to return what its backward reads."""
 
     def operands(self) -> list[View]:
-        return [leaf for leaf in leaves(list(self.arguments.values())) if isinstance(leaf, View)]
+        found = []
+        for value in self.arguments.values():
+            if type(value) is View:
+                found.append(value)
+            elif isinstance(value, list | tuple):
+                found += [leaf for leaf in leaves(value) if type(leaf) is View]
+        return found
 
 
 @dataclass(frozen=True, slots=True)

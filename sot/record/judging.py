@@ -1,6 +1,6 @@
 """What no plan can hold, as far as that shows before a call runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -32,7 +32,8 @@ def call_objection(node: Node, tensors: list[torch.Tensor]) -> Refusal | None:
     if name in calls.AUTOCAST_INSIDE and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         return Refusal("autocast", f"autocast acts inside {name}, where a recording cannot see")
     # Expanding composites would make autograd track what it ignores in eager.
-    if _is_tracked([t for t in tensors if t.is_inference() or torch.is_inference_mode_enabled()]):
+    is_inference = torch.is_inference_mode_enabled()
+    if _is_tracked(t for t in tensors if is_inference or t.is_inference()):
         return Refusal("gradient", f"{name} mixes inference with a tensor that requires grad")
     return None
 
@@ -49,7 +50,7 @@ def dispatch_for(
     return nullcontext()
 
 
-def _is_tracked(tensors: list[torch.Tensor]) -> bool:
+def _is_tracked(tensors: Iterable[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 

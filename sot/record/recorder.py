@@ -1,5 +1,6 @@
 """Run a subgraph once, for real, and learn either its plan or the nodes that prevent one."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,14 @@ def recording_modes() -> Iterator[None]:
         # A cast that autocast has cached would be missing from the plan.
         torch.clear_autocast_cache()
         yield
+
+
+def is_unpacking(node: Node, args: Sequence[Any]) -> bool:
+    return (
+        node.target is operator.getitem
+        and isinstance(args[0], list | tuple)
+        and type(node.args[1]) is int
+    )
 
 
 def call_watched(
@@ -132,6 +141,8 @@ class Recorder:
             self.switches.append(node)
             self._grad_seen |= torch.is_grad_enabled()
             return
+        if is_unpacking(node, args) and not self.slots.used_by(node):
+            return self._unpack(node, call_node(node, args, kwargs))
         operands, varies = [*args, *kwargs.values()], self.slots.used_by(node)
         tensors, first = tensors_in(operands), len(self.plan.kernels)
         self.tape.begin(position, call_name(node))
@@ -163,6 +174,14 @@ class Recorder:
             self.busy.add(node)
         if not made:
             self.known[node] = result
+
+    def _unpack(self, node: Node, item: Any) -> None:
+        """Take an item of a tuple, at a cost that does not grow with the tuple."""
+        self._values[node], tensors = item, tensors_in(item)
+        self.lineage.begin(node, tensors)
+        self.lineage.end(node, tensors, tensors)
+        if not tensors:
+            self.known[node] = item
 
     def _written(self, kernels: list[Kernel]) -> list[int]:
         """The positions of the input tensors on the buffers that these kernels write."""

@@ -20,9 +20,9 @@ from torch.autograd.graph import GradientEdge
 from sot import private_torch
 from sot.ir.dry_run import DryRun
 from sot.ir.plan import Output, Plan, View, is_plain, layout_of
-from sot.ir.subgraph import Subgraph, arguments_of, last_uses, substitute
+from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
 from sot.record import routes
-from sot.record.recorder import Recorder, Returned, call_watched, recording_modes
+from sot.record.recorder import Recorder, Returned, call_watched, is_unpacking, recording_modes
 from sot.record.slots import as_tensor_operand
 from sot.record.target import Target
 from sot.refusals import Refused
@@ -142,7 +142,10 @@ class _Rehearsal(DryRun):
                 if node in self._factors:
                     with self:
                         args = as_tensor_operand(args)
-                values[node] = call_watched(self._target, self, node, args, kwargs)[0]
+                if is_unpacking(node, args):
+                    values[node] = call_node(node, args, kwargs)
+                else:
+                    values[node] = call_watched(self._target, self, node, args, kwargs)[0]
                 for finished in dead:
                     del values[finished]
         if not self.is_finished:
