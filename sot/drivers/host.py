@@ -11,7 +11,7 @@ from sot import native
 from sot.codegen.work import Launch, Move, Work
 from sot.drivers import host_program, overlaps
 from sot.drivers.driver import Replay, foreign_device
-from sot.drivers.host_program import Program
+from sot.drivers.host_program import NativeProgram
 from sot.drivers.python_replay import PythonReplay, footprint
 from sot.drivers.upgrade import Upgrade
 from sot.ir.plan import Kernel, Plan
@@ -102,7 +102,7 @@ class NativeReplay:
             self._upgrade = None
             report(Refusal("fault", f"optimising a replay raised {error!r}"), upgrade.place)
 
-    def _load(self, program: Program, work: Sequence[Work]) -> _Loaded:
+    def _load(self, program: NativeProgram, work: Sequence[Work]) -> _Loaded:
         written = set(program.written)
         work = [item.kernel if isinstance(item, Move) else item for item in work]
         effects = [_has_effect(item, written) for item in work]

@@ -13,7 +13,7 @@ from sot.codegen import launches, library
 from sot.codegen.loops import Memory
 from sot.codegen.work import Launch, Work
 from sot.drivers import host_program
-from sot.drivers.host_program import Program
+from sot.drivers.host_program import NativeProgram
 from sot.ir.plan import Kernel, Plan
 from sot.report import counters
 from sot.rewrites import passes
@@ -41,7 +41,7 @@ class Upgrade:
         self._replays = _replays.setdefault(node.graph, itertools.count())
         self._prepared: _Prepared | None = None
 
-    def poll(self, numbers: Sequence[Any]) -> tuple[Program, Sequence[Work]] | None:
+    def poll(self, numbers: Sequence[Any]) -> tuple[NativeProgram, Sequence[Work]] | None:
         waits = not flags.SOT_TIERING.get()
         if self._prepared is None and next(self._replays) < HOT and not waits:
             return None

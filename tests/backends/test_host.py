@@ -39,13 +39,14 @@ def test_views_are_gone_and_kernels_fill_given_buffers():
     ]
 
 
-def test_a_chain_of_any_length_needs_two_buffers():
+def test_a_chain_of_any_length_needs_two_buffers(runtime):
     def chain(x):
         for _ in range(20):
             x = x.sin()
         return x
 
-    assert program_of(chain, torch.ones(64)).arena == 2 * 64 * 4
+    program = program_of(chain, torch.ones(64))
+    assert runtime.place(runtime.load(program), program.nbytes) == 2 * 64 * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32, torch.complex64])

@@ -1,5 +1,5 @@
 // A step that bypasses the dispatcher: a generated loop, a small product or a move, on raw memory.
-// It mirrors `Launch`, `Product` and `Move` of `host_program.py`.
+// It mirrors `Launch`, `Product` and `Move` of `codegen/work.py`.
 
 #pragma once
 

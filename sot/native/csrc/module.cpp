@@ -36,7 +36,14 @@ Program* program_in(PyObject* capsule) {
 }
 
 PyObject* load(PyObject* const* args) {
-  return PyCapsule_New(new Program(args[0]), kCapsule, [](PyObject* o) { delete program_in(o); });
+  auto program = std::make_unique<Program>(args[0]);
+  program->place(integers(field(args[0], "nbytes")));
+  return PyCapsule_New(program.release(), kCapsule, [](PyObject* o) { delete program_in(o); });
+}
+
+PyObject* place(PyObject* const* args) {
+  Program* program = program_in(args[0]);
+  return program ? PyLong_FromSize_t(program->place(integers(args[1]))) : nullptr;
 }
 
 PyObject* run(PyObject* const* args) {
@@ -69,6 +76,7 @@ PyMethodDef methods[] = {
     {"implementation", (PyCFunction)(void*)exported<implementation, 1>, METH_FASTCALL, nullptr},
     {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
     {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
+    {"place", (PyCFunction)(void*)exported<place, 2>, METH_FASTCALL, nullptr},
     {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
     {"can_capture", (PyCFunction)(void*)exported<can_capture, 1>, METH_FASTCALL, nullptr},
     {"capture", (PyCFunction)(void*)exported<capture_program, 8>, METH_FASTCALL, nullptr},

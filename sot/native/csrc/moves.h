@@ -8,7 +8,7 @@
 
 namespace dy2st {
 
-// It mirrors `Move` of `host_program.py`. The operands are the target, the source and the indices.
+// It mirrors `Move` of `codegen/work.py`. The operands are the target, the source and the indices.
 struct Move {
   enum Kind { kGather, kScatter, kAdd };
   int64_t kind, itemsize, limit, step;

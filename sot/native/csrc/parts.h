@@ -6,7 +6,7 @@
 #include "objects.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
 
 namespace dy2st {
 
@@ -36,8 +36,16 @@ at::Tensor make_tensor(c10::Storage storage, caffe2::TypeMeta dtype, const View&
   return tensor;
 }
 
-c10::Storage allocate(size_t nbytes) {
-  return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, c10::GetCPUAllocator(), true);
+c10::DataPtr allocate(size_t nbytes, c10::Device device) {
+  c10::Allocator* allocator = c10::GetAllocator(device.type());
+  TORCH_CHECK(allocator, "torch has no allocator for ", device);
+  const c10::OptionalDeviceGuard guard(device.has_index() ? std::optional(device) : std::nullopt);
+  return allocator->allocate(nbytes);
+}
+
+c10::Storage new_storage(size_t nbytes, c10::Device device) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, allocate(nbytes, device),
+                      c10::GetAllocator(device.type()), true);
 }
 
 void store(const at::Tensor& tensor, const at::Scalar& value) {
@@ -48,10 +56,11 @@ void store(const at::Tensor& tensor, const at::Scalar& value) {
   else *static_cast<int64_t*>(data) = value.toLong();
 }
 
-// A Python number where the schema says Tensor. Its mark keeps it out of type promotion.
+// A Python number where the schema says Tensor. Its mark keeps it out of type promotion, and the
+// kernels of every device expect it on the host.
 at::Tensor wrapped_number(const at::Scalar& value) {
   const auto dtype = c10::scalarTypeToTypeMeta(value.type());
-  auto tensor = make_tensor(allocate(dtype.itemsize()), dtype, View());
+  auto tensor = make_tensor(new_storage(dtype.itemsize(), c10::kCPU), dtype, View());
   tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   store(tensor, value);
   return tensor;
@@ -61,7 +70,7 @@ struct Buffer {
   c10::Storage window, owner;
   caffe2::TypeMeta dtype;
   int64_t input, lead;  // the input's first element lies `lead` elements into the buffer
-  bool written = false;
+  bool written = false, returned = false;
   bool boxed = false;  // whether any tensor lies on the window
   char* data = nullptr;
 
@@ -81,7 +90,7 @@ struct Step {
   bool grad_mode = false;
   std::vector<c10::IValue> arguments;
   std::vector<View> adopted;
-  std::vector<int64_t> allocated, freed;
+  std::vector<int64_t> born, dead;
   std::vector<size_t> index_lists;  // a kernel gets these by reference, and some overwrite them
 };
 

@@ -1,11 +1,11 @@
-// A program: read once from Python, then run without the GIL, or captured with it.
+// A program: read once from Python and placed, then run without the GIL, or captured with it.
 //
 // Each buffer is a storage that owns nothing, and each view a tensor made once on it. A call only
 // points the storages at memory: the caller's inputs, the arena, or what a kernel returned.
 
 #pragma once
 
-#include "parts.h"
+#include "placement.h"
 
 #include <c10/core/InferenceMode.h>
 #include <c10/util/FunctionRef.h>
@@ -44,7 +44,7 @@ thread_local bool diverged = false;
 
 class Program {
  public:
-  explicit Program(PyObject* program) : arena_(integer(field(program, "arena"))) {
+  explicit Program(PyObject* program) {
     c10::InferenceMode no_autograd_keys;
     Ref plan = field(program, "plan"), known(PyDict_New());
     read_buffers(program, plan);
@@ -52,6 +52,16 @@ class Program {
     for (auto* step : items(steps)) read_step(step, known);
     read_outputs(plan);
     views_.clear();
+  }
+
+  // Takes the bytes of each buffer, and returns those of the arena.
+  size_t place(c10::IntArrayRef nbytes) {
+    TORCH_CHECK(!busy_, "a program cannot be placed while it runs");
+    TORCH_CHECK_VALUE(nbytes.size() == buffers_.size(), "wrong number of buffers");
+    for (size_t i = 0; i < nbytes.size(); i++) buffers_[i].window.set_nbytes(nbytes[i]);
+    placement_ = Placement(buffers_, steps_);
+    last_arena_ = nullptr;
+    return placement_.nbytes;
   }
 
   PyObject* run(PyObject* inputs, PyObject* numbers) { return run(inputs, numbers, without_gil); }
@@ -63,7 +73,8 @@ class Program {
     struct Release {
       Program& program;
       ~Release() {
-        for (int64_t buffer : program.owned_) program.buffers_[buffer].owner = {};
+        for (int64_t buffer : program.adopted_) program.buffers_[buffer].owner = {};
+        for (int64_t buffer : program.placement_.allocated) program.buffers_[buffer].owner = {};
         program.stack_.clear();
         for (PyObject* tensor : program.tensors_) Py_DECREF(tensor);
         program.tensors_.clear();
@@ -86,19 +97,16 @@ class Program {
 
  private:
   void read_buffers(PyObject* program, PyObject* plan) {
-    Ref buffers = field(program, "buffers"), placed = field(program, "placed");
-    Ref constants = field(program, "constants");
+    Ref buffers = field(program, "buffers"), constants = field(program, "constants");
     for (auto* buffer : items(buffers)) {
       const int64_t index = buffers_.size(), input = optional_index(field(buffer, "input"));
       Ref dtype = field(buffer, "dtype"), device = field(buffer, "device");
-      c10::Storage window(c10::Storage::use_byte_size_t(), integer(field(buffer, "nbytes")),
+      c10::Storage window(c10::Storage::use_byte_size_t(), 0,
                           c10::DataPtr(nullptr, ((THPDevice*)device.object)->device));
       buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type),
                           input, View(field(buffer, "root")).offset});
       Ref key(PyLong_FromLongLong(index));
-      if (auto* offset = PyDict_GetItem(placed, key)) {
-        placed_.emplace_back(index, integer(offset));
-      } else if (auto* constant = PyDict_GetItem(constants, key)) {
+      if (auto* constant = PyDict_GetItem(constants, key)) {
         buffers_.back().owner = unpack(constant).storage();
         buffers_.back().point_at(unpack(constant).const_data_ptr());
       } else if (input >= 0) {
@@ -115,13 +123,12 @@ class Program {
 
   void read_step(PyObject* step, PyObject* known) {
     Step result;
-    result.allocated = integers(field(step, "allocated"));
-    result.freed = integers(field(step, "freed"));
+    result.born = integers(field(step, "born"));
+    result.dead = integers(field(step, "dead"));
     Ref call = field(step, "call");
     if (PyObject_HasAttrString(call, "overload")) read_boxed(call, result, known);
     else read_direct(call, result);
     if (result.direct && result.direct->move) read_boxed(field(call, "original"), result, known);
-    owned_.insert(owned_.end(), result.allocated.begin(), result.allocated.end());
     steps_.push_back(std::move(result));
   }
 
@@ -165,7 +172,7 @@ class Program {
     }
     for (auto* view : items(adopted)) {
       result.adopted.push_back(view == Py_None ? View() : View(view));
-      if (view != Py_None) owned_.push_back(result.adopted.back().buffer);
+      if (view != Py_None) adopted_.push_back(result.adopted.back().buffer);
     }
   }
 
@@ -206,8 +213,9 @@ class Program {
     Ref outputs = field(plan, "outputs"), inputs = field(plan, "inputs");
     std::vector<size_t> positions(buffers_.size());
     for (auto* base : items(bases)) {
-      positions.at(integer(field(base, "buffer"))) = bases_.size();
-      bases_.emplace_back(base);
+      const int64_t buffer = bases_.emplace_back(base).buffer;
+      positions.at(buffer) = bases_.size() - 1;
+      buffers_[buffer].returned = true;
     }
     for (auto* output : items(outputs)) {
       const int64_t input = optional_index(field(output, "input"));
@@ -284,27 +292,31 @@ class Program {
     c10::InferenceMode no_autograd;
     c10::impl::ExcludeDispatchKeyGuard kernels_only(
         c10::autocast_dispatch_keyset | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView));
-    const c10::DataPtr arena = c10::GetCPUAllocator()->allocate(arena_);
+    c10::DataPtr arena;
+    if (placement_.device) arena = allocate(placement_.nbytes, *placement_.device);
     if (arena.get() != last_arena_) {
       last_arena_ = static_cast<char*>(arena.get());
-      for (auto [buffer, offset] : placed_) buffers_[buffer].point_at(last_arena_ + offset);
+      for (auto [buffer, offset] : placement_.offsets) buffers_[buffer].point_at(last_arena_ + offset);
     }
     size_t index = 0;
     try {
-      for (; index < steps_.size(); index++) call(steps_[index]);
+      for (; index < steps_.size(); index++) call(steps_[index], placement_.changes[index]);
     } catch (...) {
       failed_step = index;
       throw;
     }
   }
 
-  void call(const Step& step) {
-    for (int64_t index : step.allocated) buffers_[index].own(allocate(buffers_[index].window.nbytes()));
+  void call(const Step& step, const Placement::Changes& changes) {
+    for (int64_t index : changes.allocated) {
+      Buffer& buffer = buffers_[index];
+      buffer.own(new_storage(buffer.window.nbytes(), buffer.window.device()));
+    }
     if (!step.direct || !call_direct(*step.direct)) {
       call_boxed(step);  // after a failed move, this raises torch's own error
       TORCH_CHECK_INDEX(!step.direct, "index out of range in ", step.op->schema().name());
     }
-    for (int64_t index : step.freed) buffers_[index].owner = {};
+    for (int64_t index : changes.freed) buffers_[index].owner = {};
   }
 
   bool call_direct(const Direct& direct) {
@@ -358,16 +370,16 @@ class Program {
     return result.share();
   }
 
-  size_t arena_, input_count_ = 0;
+  size_t input_count_ = 0;
   bool needs_disjoint_inputs_ = false;
   std::vector<Buffer> buffers_;
-  std::vector<int64_t> bound_, owned_, bumped_;
-  std::vector<std::pair<int64_t, int64_t>> placed_;
+  std::vector<int64_t> bound_, adopted_, bumped_;
   std::vector<at::Tensor> views_;
   std::vector<Step> steps_;
   std::vector<Slot> slots_;
   std::vector<View> bases_;
   std::vector<Output> outputs_;
+  Placement placement_;
 
   // The state of the one call in progress.
   std::atomic<bool> busy_ = false;
