@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sot.codegen import images, moves, products
-from sot.codegen.loops import MOST, Builder, Loop, Memory, Unfusable
+from sot.codegen.loops import Loop, Memory, Unfusable
 from sot.codegen.pointwise import assign, part
+from sot.codegen.terms import Builder, exp, row_max, row_sum, sigmoid, tanh, where
 from sot.codegen.work import Move, Product
 from sot.ir.plan import Kernel, View
+from sot.ir.sizes import hint, is_empty, pinned, require
 
 Piece = Loop | Product | Move
 _MOST_SCORES = 1 << 16
@@ -27,13 +29,13 @@ def _transposed(view: View) -> View:
 
 def _floats(kernel: Kernel, memory: Memory, *names: str) -> list[View]:
     views = [memory.view(kernel.arguments[name]) for name in names]
-    if any(memory.dtype(view) != torch.float32 or 0 in view.size for view in views):
+    if any(memory.dtype(view) != torch.float32 or is_empty(view.size) for view in views):
         raise Unfusable
     return views
 
 
 def _for_each_item(memory: Memory, *views: View) -> list[Piece]:
-    items = range(views[0].size[0])
+    items = range(pinned(views[0].size[0]))
     return [products.product(memory, *[part(view, 0, i, None) for view in views]) for i in items]
 
 
@@ -41,73 +43,64 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     given, (output, logsumexp), dtype = kernel.arguments, kernel.results, torch.float32
     query, key, value = _floats(kernel, memory, "query", "key", "value")
     size = (*query.size[:3], key.size[2])
-    if math.prod(size) > _MOST_SCORES or size[0] > _MOST_STEPS or given.get("dropout_p"):
+    if hint(math.prod(size)) > _MOST_SCORES or hint(size[0]) > _MOST_STEPS:
         raise Unfusable
-    if not query.size[:2] == key.size[:2] == value.size[:2] or not output:
+    if not query.size[:2] == key.size[:2] == value.size[:2] or given.get("dropout_p") or not output:
         raise Unfusable
-    if given.get("is_causal") and size[3] > _KEYS_IN_A_BLOCK:
+    if given.get("is_causal") and require(size[3] > _KEYS_IN_A_BLOCK):
         raise Unfusable
     # Torch's backward kernel computes the scores again, and needs a logsumexp that rounds alike.
     if logsumexp and logsumexp.buffer in memory.used:
         raise Unfusable
-    scores, weights, keys = memory.temporary(size), memory.temporary(size), _transposed(key)
+    scores, weights = memory.temporary(query, size), memory.temporary(query, size)
+    keys = _transposed(key)
     pieces: list[Piece] = []
-    if size[2] >= 8:  # Enough queries share the keys to pay for laying them out along the rows.
-        keys = memory.temporary(keys.size)
+    if hint(size[2]) >= 8:  # Enough queries share the keys to pay for laying them out in rows.
+        keys = memory.temporary(key, keys.size)
         pieces.append(assign(memory, keys, _transposed(key)))
     loop, scale = Builder(memory, scores, [3]), given.get("scale")
     factor = loop.read(query.size[3] ** -0.5 if scale is None else scale, dtype)
-    score = loop.compute("{0} * {1}", dtype, loop.read(scores), factor)
+    score = loop.read(scores) * factor
     if given.get("is_causal"):
-        seen = loop.read(torch.ones(size[2:], dtype=dtype, device="cpu").tril())
-        score = loop.compute("{0} != 0 ? {1} : -INFINITY", dtype, seen, score)
+        seen = torch.ones([*map(pinned, size[2:])], dtype=dtype, device=loop.device).tril()
+        score = where(loop.read(seen) != 0, score, -math.inf)
     if given.get("attn_mask") is not None:
-        score = loop.compute("{0} + {1}", dtype, score, loop.read(given["attn_mask"], dtype))
+        score += loop.read(given["attn_mask"], dtype)
     # A query that may see no key gets zeros.
-    most = loop.compute("{0} == -INFINITY ? 0 : {0}", dtype, loop.extreme(MOST, score))
-    power = loop.compute("EXP({0} - {1})", dtype, score, most)
-    total = loop.compute("{0} == 0 ? 1 : {0}", dtype, loop.total(power))
-    loop.store(
-        weights, loop.compute("{0} * {1}", dtype, power, loop.compute("1 / {0}", dtype, total))
-    )
-    pieces += [*_for_each_item(memory, scores, query, keys), loop.loop]
+    most = row_max(score)
+    total = row_sum(power := exp(score - where(most == -math.inf, 0, most)))
+    loop.store(weights, power * (1 / where(total == 0, 1, total)))
+    pieces += [*_for_each_item(memory, scores, query, keys), loop.finish()]
     return pieces + _for_each_item(memory, output, weights, value)
 
 
 def lstm_layer(kernel: Kernel, memory: Memory) -> list[Piece]:
     """Without the workspace, which only oneDNN's own backward pass can read."""
-    given, (outputs, last_h, last_c, workspace), dtype = (
-        kernel.arguments,
-        kernel.results,
-        torch.float32,
-    )
+    given, (outputs, last_h, last_c, workspace) = kernel.arguments, kernel.results
     names = "input", "weight0", "weight1", "weight2", "weight3", "hx_", "cx_"
     inputs, input_weight, weight, input_bias, bias, h, c = _floats(kernel, memory, *names)
     steps, batch, width = inputs.size[0], inputs.size[1], given["hidden_size"]
     if workspace or kernel.grad_mode or given["batch_sizes"] or not given["has_biases"]:
         raise Unfusable
-    if not (outputs and last_h and last_c) or steps > _MOST_STEPS or len(h.size) != 2:
+    if not (outputs and last_h and last_c) or hint(steps) > _MOST_STEPS or len(h.size) != 2:
         raise Unfusable
-    gates = memory.temporary((steps, batch, 4 * width))
+    gates = memory.temporary(inputs, (steps, batch, 4 * width))
     pieces: list[Piece] = [
         products.product(memory, gates, inputs, _transposed(input_weight), input_bias)
     ]
-    for step in range(steps)[:: -1 if given["reverse"] else 1]:
-        recurrent, new_c = memory.temporary((batch, 4 * width)), memory.temporary((batch, width))
+    for step in range(pinned(steps))[:: -1 if given["reverse"] else 1]:
+        recurrent, new_c = (memory.temporary(inputs, (batch, n)) for n in (4 * width, width))
         pieces.append(products.product(memory, recurrent, h, _transposed(weight), bias))
         loop, h = Builder(memory, new_c), part(outputs, 0, step, None)
-        terms = part(gates, 0, step, None), recurrent
         i, f, g, o = (
-            loop.compute(
-                "{0} + {1}", dtype, *[loop.read(part(t, 1, k * width, width)) for t in terms]
-            )
+            loop.read(part(part(gates, 0, step, None), 1, k * width, width))
+            + loop.read(part(recurrent, 1, k * width, width))
             for k in range(4)
         )
-        text = "SIGMOID({0}) * {1} + SIGMOID({2}) * TANH({3})"
-        cell = loop.compute(text, dtype, f, loop.read(c), i, g)
+        cell = sigmoid(f) * loop.read(c) + sigmoid(i) * tanh(g)
         loop.store(c := new_c, cell)
-        loop.store(h, loop.compute("SIGMOID({0}) * TANH({1})", dtype, o, cell))
-        pieces.append(loop.loop)
+        loop.store(h, sigmoid(o) * tanh(cell))
+        pieces.append(loop.finish())
     return [*pieces, assign(memory, last_h, h), assign(memory, last_c, c)]
 
 
@@ -120,7 +113,7 @@ def embedding_backward(kernel: Kernel, memory: Memory) -> list[Piece]:
         raise Unfusable
     added = moves.along(kernel, memory, moves.ADD, target, 0, index, gradient)
     pieces: list[Piece] = [assign(memory, target, 0), added]
-    if 0 <= given["padding_idx"] < target.size[0]:
+    if given["padding_idx"] >= 0 and require(given["padding_idx"] < target.size[0]):
         pieces.append(assign(memory, part(target, 0, given["padding_idx"], None), 0))
     return pieces
 

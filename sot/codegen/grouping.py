@@ -7,47 +7,53 @@ new loop may join any of them, and what cannot join closes the groups that it de
 from dataclasses import dataclass
 from itertools import pairwise
 
-from sot.codegen import lowering
 from sot.codegen.loops import Access, Loop, Memory
+from sot.codegen.lowering import Lowerer
 from sot.codegen.work import Move, Product
 from sot.ir.plan import Kernel, Plan
+from sot.ir.sizes import Size, hint, known
 
-_MOST_VALUES = 48
-"""Larger groups spill registers, take longer to compile, and recur less often."""
+_MOST_ARGUMENTS = 48
+"""Groups with more operands and numbers spill registers, compile slowly, and recur less often."""
 _MOST_ELEMENTS_WAITING = 64 << 10
 """A group that waits keeps its operands alive."""
 
 
 @dataclass(slots=True, eq=False)
 class Group:
-    count: int
-    row: int
+    count: Size
+    row: Size | None
     loops: list[Loop]
-    cuts: set[int]
+    cuts: set[Size]
     touched: dict[int, Access | None]
     """Each buffer's one access. None: there are several, or one that spans rows."""
     written: set[int]
-    size: int
+    weight: int
 
     @classmethod
     def of(cls, loop: Loop) -> "Group | None":
         """None, if an element would depend on what another one writes, or a row is not straight."""
-        group = cls(loop.count, loop.row, [loop], set(), {}, set(), len(loop.values))
-        for access in (*loop.loads(), *(store.access for store in loop.stores)):
+        weight = len(loop.operands) + len(loop.numbers)
+        group = cls(loop.count, loop.row, [loop], set(), {}, set(), weight)
+        for access in loop.operands:
             group.cuts |= access.cuts()
             if group.touched.setdefault(access.buffer, access) != access:
                 group.touched[access.buffer] = None
-        for access, _, adds in loop.stores:
-            if group.touched[access.buffer] is None:
+        for operand, _, adds in loop.body.stores:
+            buffer = loop.operands[operand].buffer
+            if group.touched[buffer] is None:
                 return None
-            group.written.add(access.buffer)
+            group.written.add(buffer)
             if adds:
-                group.touched[access.buffer] = None
+                group.touched[buffer] = None
         return group if _nest(group.cuts, group.row) else None
 
     def followed_by(self, later: "Group") -> "Group | None":
-        row, cuts, size = self.row or later.row, self.cuts | later.cuts, self.size + later.size
-        if self.count != later.count or later.row not in (0, row) or size > _MOST_VALUES:
+        """The two touch a common buffer, and so are on one device."""
+        row = later.row if self.row is None else self.row
+        cuts, weight = self.cuts | later.cuts, self.weight + later.weight
+        alike = known(self.count == later.count) and (later.row is None or known(later.row == row))
+        if not alike or weight > _MOST_ARGUMENTS:
             return None
         touched, written = self.touched | later.touched, self.written | later.written
         for buffer in self.touched.keys() & later.touched.keys():
@@ -57,22 +63,24 @@ class Group:
                 touched[buffer] = None
         if not _nest(cuts, row):
             return None
-        return Group(self.count, row, self.loops + later.loops, cuts, touched, written, size)
+        return Group(self.count, row, self.loops + later.loops, cuts, touched, written, weight)
 
 
-def _nest(cuts: set[int], row: int) -> bool:
+def _nest(cuts: set[Size], row: Size | None) -> bool:
     """Whether one nest of loops, with the row innermost, has all these boundaries."""
-    chain = sorted(cuts | {row} if row else cuts)
-    return (not row or chain[0] == row) and all(b % a == 0 for a, b in pairwise(chain))
+    if not cuts:
+        return True
+    chain = sorted(cuts, key=hint)
+    return all(known(b % a == 0) for a, b in pairwise(chain if row is None else [row, *chain]))
 
 
-Step = Kernel | Group | Product | Move
+Scheduled = Kernel | Group | Product | Move
 
 
-def schedule(plan: Plan, memory: Memory) -> list[Step]:
-    scheduler = _Scheduler(plan.written())
+def schedule(plan: Plan, memory: Memory) -> list[Scheduled]:
+    scheduler, lowerer = _Scheduler(plan.written()), Lowerer(memory)
     for kernel in plan.kernels:
-        steps = [Group.of(p) if isinstance(p, Loop) else p for p in lowering.lower(kernel, memory)]
+        steps = [Group.of(p) if isinstance(p, Loop) else p for p in lowerer.lower(kernel)]
         for step in steps if steps and all(steps) else [kernel]:
             if isinstance(step, Group):
                 scheduler.add_group(step)
@@ -87,13 +95,13 @@ def schedule(plan: Plan, memory: Memory) -> list[Step]:
 class _Scheduler:
     def __init__(self, outer: set[int]) -> None:
         self._outer = outer
-        self._steps: list[Step] = []
+        self._steps: list[Scheduled] = []
         # Dictionaries serve as ordered sets, so that equal plans give equal code.
         self._open: dict[Group, None] = {}
         self._urgent: dict[Group, None] = {}
         self._users: dict[int, dict[Group, None]] = {}
 
-    def add_call(self, call: Step, buffers: list[int], written: set[int]) -> None:
+    def add_call(self, call: Scheduled, buffers: list[int], written: set[int]) -> None:
         """A call may raise, and the caller must then see every earlier write and no later one."""
         for group in self._urgent | self._related(buffers, written):
             self._close(group)
@@ -109,29 +117,30 @@ class _Scheduler:
             else:
                 self._close(earlier)
         self._open[group] = None
-        if group.count > _MOST_ELEMENTS_WAITING or group.written & self._outer:
+        if hint(group.count) > _MOST_ELEMENTS_WAITING or group.written & self._outer:
             self._urgent[group] = None
         for buffer in group.touched:
             self._users.setdefault(buffer, {})[group] = None
 
-    def finish(self) -> list[Step]:
+    def finish(self) -> list[Scheduled]:
         return [*self._steps, *self._open]
 
     def _related(self, buffers: list[int], written: set[int]) -> dict[Group, None]:
-        return {
-            group: None
-            for buffer in buffers
-            for group in self._users.get(buffer, ())
-            if buffer in written or buffer in group.written
-        }
+        related: dict[Group, None] = {}
+        for buffer in buffers:
+            users = self._users.get(buffer, {})
+            # A buffer can have thousands of readers, but one with a writer has no other user.
+            if buffer in written or (len(users) == 1 and buffer in next(iter(users)).written):
+                related.update(users)
+        return related
 
     def _aligned(self, group: Group, related: dict[Group, None]) -> Group:
         """Let a loop over the results of a row reduction run inside it, once for each row."""
         (loop,) = group.loops
-        if not loop.row and not any(store.adds for store in loop.stores):
+        if loop.row is None:
             for earlier in related:
-                if earlier.row and earlier.count == loop.count * earlier.row:
-                    spread = Group.of(loop.per_row(earlier.row))
+                if earlier.row is not None and known(earlier.count == loop.count * earlier.row):
+                    spread = None if loop.adds else Group.of(loop.per_row(earlier.row))
                     if spread and earlier.followed_by(spread):
                         # Merging with it first makes sure that the spread loop never runs alone.
                         others = [other for other in related if other is not earlier]

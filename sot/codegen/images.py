@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from sot.codegen.loops import Builder, Loop, Memory, Unfusable
-from sot.codegen.rows import row_centre, row_mean
+from sot.codegen.loops import Loop, Memory, Unfusable
+from sot.codegen.rows import affine, row_centre
+from sot.codegen.terms import Builder, row_mean, sqrt, where
 from sot.ir.plan import Kernel, View
+from sot.ir.sizes import pinned, require
 
 _FLOAT = torch.float32
 _LARGEST_WINDOW = 9
@@ -36,14 +38,11 @@ def batch_norm(kernel: Kernel, memory: Memory) -> list[Loop]:
         loops = _statistics(memory, source, given, [*saved, *running])
         mean, scale = map(loop.read, saved)
     else:
-        spread = loop.read(running[1]), loop.read(given["eps"], _FLOAT)
-        mean, scale = loop.read(running[0]), loop.compute("1 / SQRT({0} + {1})", _FLOAT, *spread)
-    result = loop.compute("({0} - {1}) * {2}", _FLOAT, loop.read(source), mean, scale)
-    for text, name in (("{0} * {1}", "weight"), ("{0} + {1}", "bias")):
-        if operand := by_channel(given[name]):
-            result = loop.compute(text, _FLOAT, result, loop.read(operand))
-    loop.store(target, result)
-    return [*loops, loop.loop]
+        mean = loop.read(running[0])
+        scale = 1 / sqrt(loop.read(running[1]) + loop.read(given["eps"], _FLOAT))
+    unit = (loop.read(source) - mean) * scale
+    loop.store(target, affine(unit, by_channel(given["weight"]), by_channel(given["bias"])))
+    return [*loops, loop.finish()]
 
 
 def _statistics(
@@ -54,28 +53,25 @@ def _statistics(
     if saved_mean is None or saved_scale is None:
         raise Unfusable
     plane = range(2, len(source.size))
-    means, variances = (memory.temporary((*source.size[:2], *[1] * len(plane))) for _ in range(2))
+    size = *source.size[:2], *[1] * len(plane)
+    means, variances = memory.temporary(source, size), memory.temporary(source, size)
     planes = Builder(memory, source, plane)
     value = planes.read(source)
-    planes.store(means, mean := row_centre(planes, value))
-    squares = planes.compute("({0} - {1}) * ({0} - {1})", _FLOAT, value, mean)
-    planes.store(variances, row_mean(planes, squares))
+    planes.store(means, mean := row_centre(value))
+    planes.store(variances, row_mean((value - mean) * (value - mean)))
 
     loop = Builder(memory, means, [0])
     value = loop.read(means)
-    loop.store(saved_mean, mean := row_centre(loop, value))
-    squares = loop.compute(
-        "{2} + ({0} - {1}) * ({0} - {1})", _FLOAT, value, mean, loop.read(variances)
-    )
-    variance, eps = row_mean(loop, squares), loop.read(given["eps"], _FLOAT)
-    loop.store(saved_scale, loop.compute("1 / SQRT({0} + {1})", _FLOAT, variance, eps))
+    loop.store(saved_mean, mean := row_centre(value))
+    variance = row_mean(loop.read(variances) + (value - mean) * (value - mean))
+    loop.store(saved_scale, 1 / sqrt(variance + loop.read(given["eps"], _FLOAT)))
     count = math.prod(source.size) // source.size[1]
-    unbiased = loop.compute("{0} * {1}", _FLOAT, variance, loop.read(count / (count - 1), _FLOAT))
+    unbiased = variance * loop.read(count / (count - 1), _FLOAT)
     for target, new in zip(running, (mean, unbiased), strict=True):
         if target is not None:
-            terms = loop.read(given["momentum"], _FLOAT), new, loop.read(target)
-            loop.store(target, loop.compute("{0} * {1} + (1 - {0}) * {2}", _FLOAT, *terms))
-    return [planes.loop, loop.loop]
+            momentum = loop.read(given["momentum"], _FLOAT)
+            loop.store(target, momentum * new + (1 - momentum) * loop.read(target))
+    return [planes.finish(), loop.finish()]
 
 
 def _pair(value: Any) -> tuple[int, int]:
@@ -89,7 +85,7 @@ def max_pool(kernel: Kernel, memory: Memory) -> list[Loop]:
     plain = _pair(given.get("padding", 0)) == (0, 0) and _pair(given.get("dilation", 1)) == (1, 1)
     if not plain or given.get("ceil_mode") or math.prod(window) > _LARGEST_WINDOW:
         raise Unfusable
-    if maxima is None or indices is None or math.prod(source.size[-2:]) >= 1 << 31:
+    if maxima is None or indices is None or require(math.prod(source.size[-2:]) >= 1 << 31):
         raise Unfusable
     *outer, row_stride, column_stride = source.stride
     strides, width = (*outer, row_stride * down, column_stride * across), source.size[-1]
@@ -100,13 +96,14 @@ def max_pool(kernel: Kernel, memory: Memory) -> list[Loop]:
         value = loop.read(View(source.buffer, maxima.size, strides, offset))
         here = loop.read(row * width + column, torch.int32)
         if best is not None and place is not None:
-            wins = loop.compute("({0} > {1}) | ({0} != {0})", torch.bool, value, best)
-            value = loop.compute("{0} ? {1} : {2}", loop.dtype(value), wins, value, best)
-            here = loop.compute("{0} ? {1} : {2}", torch.int32, wins, here, place)
+            wins = (value > best) | (value != value)
+            value, here = where(wins, value, best), where(wins, here, place)
         best, place = value, here
     assert best is not None and place is not None
-    rows, columns = (torch.arange(n, dtype=torch.int32, device="cpu") for n in maxima.size[-2:])
-    corners = loop.read(rows[:, None] * (down * width)), loop.read(columns * across)
+    rows, columns = (
+        torch.arange(pinned(n), dtype=torch.int32, device=loop.device) for n in maxima.size[-2:]
+    )
+    top, left = loop.read(rows[:, None] * (down * pinned(width))), loop.read(columns * across)
     loop.store(maxima, best)
-    loop.store(indices, loop.compute("{0} + {1} + {2}", torch.int32, place, *corners))
-    return [loop.loop]
+    loop.store(indices, place + top + left)
+    return [loop.finish()]

@@ -1,14 +1,18 @@
 """Give each group its C function and the arguments to call it with. Unused stores are dropped."""
 
-from collections.abc import Container, Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Container
+from functools import lru_cache
+from itertools import count, pairwise
 
-from sot.codegen import codegen, grouping
+from sot.codegen import grouping, printer
 from sot.codegen.grouping import Group
-from sot.codegen.loops import LOAD, NUMBER, Access, Memory, Store, Value
+from sot.codegen.loops import Access, LoopBody, Memory, Store, Value
 from sot.codegen.work import Launch, Work, touched
 from sot.ir.plan import Plan
+from sot.ir.sizes import hint, known, require
+
+_Parts = tuple[tuple[LoopBody, tuple[int, ...]], ...]
+"""Each loop's body, and where its operands are among the group's."""
 
 
 def fuse(plan: Plan, memory: Memory) -> list[Work]:
@@ -21,78 +25,74 @@ def fuse(plan: Plan, memory: Memory) -> list[Work]:
     return work[::-1]
 
 
-def _joined(group: Group) -> tuple[list[Value], list[Store]]:
+def _joined(parts: _Parts) -> LoopBody:
     """One body for all the loops, in which a load takes the value that was stored before it."""
-    values: list[Value] = []
-    known: dict[Any, int] = {}
-    stores: dict[Access, Store] = {}
-    for loop in group.loops:
+    values: dict[Value, int] = {}
+    stores: dict[int, Store] = {}
+    numbers = count()  # Those that happen to be equal stay apart, so that no body depends on them.
+    for body, operands in parts:
         names: list[int] = []
-        for value in loop.values:
-            if value.text == LOAD and value.source in stores:
-                names.append(stores[value.source].value)
+        for op, dtype, args, source, literal in body.values:
+            if op == "load" and (source := operands[source]) in stores:
+                names.append(stores[source].value)
                 continue
-            if value.args:
-                value = Value(value.text, value.dtype, tuple([names[arg] for arg in value.args]))
-            # Numbers that happen to be equal stay apart, so that the text does not depend on them.
-            name = len(values) if value.text == NUMBER else known.setdefault(value, len(values))
-            if name == len(values):
-                values.append(value)
-            names.append(name)
-        for access, stored, adds in loop.stores:
-            stores[access] = Store(access, names[stored], adds)
-    return values, list(stores.values())
+            source = next(numbers) if op == "number" else source
+            value = Value(op, dtype, tuple(names[arg] for arg in args), source, literal)
+            names.append(values.setdefault(value, len(values)))
+        for operand, stored, adds in body.stores:
+            stores[operands[operand]] = Store(operands[operand], names[stored], adds)
+    return LoopBody(tuple(values), tuple(stores.values()))
 
 
-def _used(values: Sequence[Value], stores: Sequence[Store]) -> dict[int, int]:
-    """New positions for the values that the stores need, in an order that their uses decide."""
-    positions: dict[int, int] = {}
-
-    def visit(index: int) -> None:
-        if index not in positions:
-            for arg in values[index].args:
-                visit(arg)
-            positions[index] = len(positions)
-
-    for store in stores:
-        visit(store.value)
-    return positions
+@lru_cache(maxsize=4096)
+def _shared_body(parts: _Parts, needed: tuple[bool, ...]) -> tuple[LoopBody, list[int], list[int]]:
+    """What the needed stores depend on, and which of the group's operands and numbers it takes."""
+    values, joined_stores = _joined(parts)
+    stores = [store for store in joined_stores if needed[store.operand]]
+    used = {store.value for store in stores}
+    for index in reversed(range(len(values))):
+        if index in used:
+            used.update(values[index].args)
+    names = {index: name for name, index in enumerate(sorted(used))}
+    sources: dict[str, dict[int, int]] = {"load": {}, "number": {}}
+    kept = []
+    for op, dtype, args, source, literal in (values[index] for index in names):
+        if op in sources:
+            source = sources[op].setdefault(source, len(sources[op]))
+        kept.append(Value(op, dtype, tuple(names[arg] for arg in args), source, literal))
+    operands, numbers = sources.values()
+    stores = [Store(operands.setdefault(k, len(operands)), names[v], adds) for k, v, adds in stores]
+    return LoopBody(tuple(kept), tuple(stores)), list(operands), list(numbers)
 
 
 def _launch(group: Group, needed: Container[int], memory: Memory) -> Launch | None:
-    values, stores = _joined(group)
-    stores = [store for store in stores if store.access.buffer in needed]
-    if not stores:
+    places: dict[Access, int] = {}
+    parts = tuple(
+        (loop.body, tuple([places.setdefault(access, len(places)) for access in loop.operands]))
+        for loop in group.loops
+    )
+    body, taken, numbered = _shared_body(parts, tuple([a.buffer in needed for a in places]))
+    if not body.stores:
         return None
-    positions = _used(values, stores)
-    operands: dict[Access, int] = {}
-    numbers: list[Any] = []
-    body = []
-    for index in positions:
-        text, dtype, args, source = values[index]
-        if text == LOAD:
-            source = operands.setdefault(source, len(operands))
-        elif text == NUMBER:
-            numbers.append(source)
-            source = len(numbers) - 1
-        body.append(Value(text, dtype, tuple([positions[arg] for arg in args]), source))
-    writes = tuple((operands.setdefault(a, len(operands)), positions[v], s) for a, v, s in stores)
-    cuts = {1, group.row or 1, group.count}.union(*[access.cuts() for access in operands])
-    sizes = [outer // inner for inner, outer in pairwise(sorted(cuts))]
-    starts = sorted(cuts)[:-1]
-    while len(sizes) < 2:
-        sizes, starts = [*sizes, 1], [*starts, group.count]
-    dtypes = [memory.buffers[access.buffer].dtype for access in operands]
-    typed = list(zip(operands, dtypes, strict=True))
-    kinds = tuple((dtype, min(a.stride_after(1), codegen.STRIDED)) for a, dtype in typed)
-    adds = any(store.adds for store in stores)
+    accesses, numbers = list(places), [number for loop in group.loops for number in loop.numbers]
+    operands = [accesses[at] for at in taken]
+    cuts = {1, group.count, 1 if group.row is None else group.row}
+    bounds = sorted(cuts.union(*[access.cuts() for access in operands]), key=hint)
+    bounds += [group.count] * (3 - len(bounds))
+    typed = [(access, memory.buffers[access.buffer].dtype) for access in operands]
+    adds = any(store.adds for store in body.stores)
     return Launch(
-        code=codegen.function_body(codegen.Shape(kinds, tuple(body), writes)),
+        code=printer.function_body(body, tuple([(dtype, _gait(a)) for a, dtype in typed])),
         buffers=[access.buffer for access in operands],
         offsets=[access.offset * dtype.itemsize for access, dtype in typed],
-        sizes=sizes,
-        strides=[a.stride_after(start) * dtype.itemsize for start in starts for a, dtype in typed],
-        numbers=numbers,
-        divisible=0 if adds else 1 if group.row else 2,
-        written=[store.access.buffer for store in stores],
+        sizes=[outer // inner for inner, outer in pairwise(bounds)],
+        strides=[a.stride_after(at) * dtype.itemsize for at in bounds[:-1] for a, dtype in typed],
+        numbers=[numbers[at] for at in numbered],
+        divisible=0 if adds else 2 if group.row is None else 1,
+        written=[operands[store.operand].buffer for store in body.stores],
     )
+
+
+def _gait(access: Access) -> printer.Gait:
+    step = access.step
+    return "dense" if known(step == 1) else "fixed" if require(step == 0) else "strided"

@@ -1,17 +1,16 @@
 """Turn a kernel into loops and direct calls, if a rule has some that are right and faster."""
 
-import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
-from sot.codegen import composites, moves, pointwise, products, rows
+from sot.codegen import composites, moves, pointwise, printer, products, rows
 from sot.codegen.composites import Piece
-from sot.codegen.loops import Loop, Memory, Unfusable, Value
+from sot.codegen.loops import Access, Loop, Memory, Unfusable
 from sot.codegen.pointwise import Arguments
-from sot.ir.plan import Kernel, View
+from sot.ir.plan import Kernel, Slot, View
+from sot.ir.sizes import hint
 from sot.ops import operator_name
 
 _FEW_ELEMENTS = 256
@@ -27,24 +26,54 @@ _FOREACH = "_foreach_"
 _FOREACH_NAMES = {"tensors1": "end", "weights": "weight"}
 
 
-def lower(kernel: Kernel, memory: Memory) -> list[Piece]:
-    """What to run in the kernel's place. Nothing, if it stays with torch."""
-    try:
-        pieces = _pieces(kernel, memory)
-    except Unfusable:
-        return []
-    return pieces if all(_pays(piece) for piece in pieces if isinstance(piece, Loop)) else []
+class Lowerer:
+    """Applies a rule once for all of a plan's calls that differ only in buffers and slots."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._seen: dict[Hashable, tuple[list[Loop], dict[Any, int]]] = {}
+
+    def lower(self, kernel: Kernel) -> list[Piece]:
+        """What to run in the kernel's place. Nothing, if it stays with torch."""
+        name = operator_name(kernel.op)
+        try:
+            if name in products.FACTORS:
+                return [products.lower(kernel, self._memory)]
+            if name in moves.OPERATORS:
+                return [moves.lower(kernel, self._memory)]
+            if name not in composites.RULES:
+                return [loop for call in _calls(kernel) for loop in self._reuse(*call)]
+            pieces = [*composites.RULES[name](kernel, self._memory)]
+        except Unfusable:
+            return []
+        return pieces if all(_pays(piece) for piece in pieces if isinstance(piece, Loop)) else []
+
+    def _reuse(self, name: str, given: Arguments, targets: list[View | None]) -> list[Loop]:
+        found: dict[Any, int] = {}
+        key = name, *given, self._outline([*given.values(), *targets], found)
+        if (seen := self._seen.get(key)) is None:
+            seen = self._seen[key] = _loops(self._memory, name, given, targets), found
+        renamed = dict(zip(seen[1], found, strict=True))
+        return [_moved(loop, renamed) for loop in seen[0]]
+
+    def _outline(self, value: Any, found: dict[Any, int]) -> object:
+        """All that a rule can tell of an argument. Buffers and slots are numbered in `found`."""
+        if type(value) is View:
+            buffer = self._memory.buffers[value.buffer]
+            number = found.setdefault(value.buffer, len(found))
+            return number, buffer.dtype, buffer.device, value.size, value.stride, value.offset
+        if type(value) is Slot:
+            return found.setdefault(value, len(found)), type(self._memory.numbers[value.slot])
+        if isinstance(value, list | tuple):
+            return tuple([self._outline(item, found) for item in value])
+        # 1, 1.0 and True differ, and so do the two zeros.
+        return id(value) if isinstance(value, torch.Tensor) else repr(value)
 
 
-def _pieces(kernel: Kernel, memory: Memory) -> list[Piece]:
-    name = operator_name(kernel.op)
-    if name in products.FACTORS:
-        return [products.lower(kernel, memory)]
-    if name in moves.OPERATORS:
-        return [moves.lower(kernel, memory)]
-    if name in composites.RULES:
-        return [*composites.RULES[name](kernel, memory)]
-    return [loop for call in _calls(kernel) for loop in _loops(memory, *call)]
+def _moved(loop: Loop, renamed: dict[Any, Any]) -> Loop:
+    operands = [Access(renamed.get(b, b), offset, dims) for b, offset, dims in loop.operands]
+    numbers = [renamed[n] if type(n) is Slot else n for n in loop.numbers]
+    return Loop(loop.device, loop.count, loop.row, loop.body, operands, numbers)
 
 
 def _calls(kernel: Kernel) -> Iterator[tuple[str, Arguments, list[View | None]]]:
@@ -55,7 +84,7 @@ def _calls(kernel: Kernel) -> Iterator[tuple[str, Arguments, list[View | None]]]
         raise Unfusable
     name = name.removesuffix("_")
     targets: list[View | None] = [*kernel.writes] if in_place else kernel.results
-    if not name.startswith(_FOREACH):
+    if name in rows.RULES or name in pointwise.RULES:
         yield name, given, targets
         return
     name = name.removeprefix(_FOREACH)
@@ -77,34 +106,25 @@ def _item(value: Any, index: int) -> Any:
 
 def _loops(memory: Memory, name: str, given: Arguments, targets: list[View | None]) -> list[Loop]:
     if name in rows.RULES:
-        return rows.RULES[name](name, memory, given, targets)
-    if name not in pointwise.RULES or len(targets) != 1 or targets[0] is None:
+        loops = rows.RULES[name](name, memory, given, targets)
+    elif len(targets) == 1 and targets[0] is not None:
+        loops = pointwise.RULES[name](name, memory, given, targets[0])
+        stored = [loop.operands[store.operand] for loop in loops for store in loop.body.stores]
+        if any(access.overlaps_itself() for access in stored):
+            raise Unfusable
+    else:
         raise Unfusable
-    loops = pointwise.RULES[name](name, memory, given, targets[0])
-    if any(store.access.overlaps_itself() for loop in loops for store in loop.stores):
+    if not all(map(_pays, loops)):
         raise Unfusable
     return loops
 
 
 def _pays(loop: Loop) -> bool:
-    if loop.row > _LONGEST_ROW:
+    count = hint(loop.count)
+    if loop.row is not None and hint(loop.row) > _LONGEST_ROW:
         return False
-    if loop.count > _FEW_ELEMENTS and any(map(_is_scalar, loop.values)):
+    if count > _FEW_ELEMENTS and any(map(printer.calls_the_library, loop.body.values)):
         return False
-    if loop.count > _CACHED_ELEMENTS:
-        accesses = [*loop.loads(), *(store.access for store in loop.stores)]
-        if any(access.stride_after(1) > _NEAR for access in accesses):
-            return False
-    serial = any(store.adds for store in loop.stores)
-    return not (serial and loop.count > _ONE_THREAD and torch.get_num_threads() > 1)
-
-
-def _is_scalar(value: Value) -> bool:
-    return _calls_the_library(value.text, value.dtype)
-
-
-@cache
-def _calls_the_library(text: str, dtype: torch.dtype) -> bool:
-    """`prelude.h` has vectorised functions for floats only."""
-    pattern = "LIBM" if dtype == torch.float32 else "LIBM|EXP|LOG|TANH|ERF|SIGMOID"
-    return re.search(pattern, text) is not None
+    if count > _CACHED_ELEMENTS and any(hint(access.step) > _NEAR for access in loop.operands):
+        return False
+    return not (loop.adds and count > _ONE_THREAD and torch.get_num_threads() > 1)

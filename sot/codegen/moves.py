@@ -8,6 +8,7 @@ import torch
 from sot.codegen.loops import Memory, Unfusable
 from sot.codegen.work import Move
 from sot.ir.plan import Kernel, View
+from sot.ir.sizes import Size, hint, is_empty, require
 from sot.ops import operator_name
 
 GATHER, SCATTER, ADD = range(3)
@@ -67,7 +68,7 @@ def _move(
     kind: int,
     table: View,
     dim: int,
-    place: tuple[int, ...],
+    place: tuple[Size, ...],
     index: View,
     dense: View,
 ) -> Move:
@@ -77,12 +78,14 @@ def _move(
         raise Unfusable
     if not len(size) == len(dense.stride) == len(index.stride) == len(place):
         raise Unfusable
-    if table.buffer in (dense.buffer, index.buffer) or not 0 < math.prod(size) <= _MOST_ELEMENTS:
+    if table.buffer in (dense.buffer, index.buffer):
+        raise Unfusable
+    if is_empty(size) or hint(math.prod(size)) > _MOST_ELEMENTS:
         raise Unfusable
     indexed = View(table.buffer, size, place, table.offset)
     views = [dense, indexed, index] if kind == GATHER else [indexed, dense, index]
     typed = list(zip(views, (dtype.itemsize, dtype.itemsize, 8), strict=True))
-    dims = [d for d in reversed(range(len(size))) if size[d] > 1]
+    dims = [d for d in reversed(range(len(size))) if require(size[d] > 1)]
     return Move(
         kernel=kernel,
         buffers=[view.buffer for view in views],

@@ -1,96 +1,105 @@
 """Loops for the kernels that compute each element by itself: formulas, fills and copies."""
 
-import re
+import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from sot.codegen.loops import Builder, Loop, Memory, Unfusable
+from sot.codegen import terms
+from sot.codegen.loops import COMPARISONS, Loop, Memory, Transcendental, Unfusable
+from sot.codegen.terms import Builder, Term, binary, maximum, minimum, sigmoid, sqrt, unary, where
 from sot.ir.plan import Slot, View
+from sot.ir.sizes import Size, is_empty, pinned
 from sot.ops import names
 
 Arguments = dict[str, Any]
 
-# C expressions over the schema's argument names. `T` is the type that the operands promote to,
-# and the functions are those of `prelude.h`.
-_ON_ANY_TYPE = {
-    "add": "{self} + {other}",
-    "sub": "{self} - {other}",
-    "rsub": "{other} - {self}",
-    "mul": "{self} * {other}",
-    "neg": "-{self}",
-    "abs": "ABS({self})",
-    "sign": "(0 < {self}) - ({self} < 0)",
-    "sgn": "(0 < {self}) - ({self} < 0)",
-    "maximum": "MOST({self}, {other})",
-    "minimum": "LEAST({self}, {other})",
-    "clamp": "LEAST(MOST({self}, {min}), {max})",
-    "clamp_min": "MOST({self}, {min})",
-    "clamp_max": "LEAST({self}, {max})",
-    "relu": "{self} < 0 ? 0 : {self}",
-    "where": "{condition} ? {self} : {other}",
-    "masked_fill": "{mask} ? {value} : {self}",
-    "threshold_backward": "{self} <= {threshold} ? 0 : {grad_output}",
-    "bitwise_and": "{self} & {other}",
-    "bitwise_or": "{self} | {other}",
-    "bitwise_xor": "{self} ^ {other}",
-    "bitwise_not": "~{self}",
+
+def _sign(self: Term) -> Term:
+    return (self > 0).to(torch.int32) - (self < 0).to(torch.int32)
+
+
+def _lerp(self: Term, end: Term, weight: Term) -> Term:
+    return where(abs(weight) < 0.5, self + weight * (end - self), end - (end - self) * (1 - weight))
+
+
+def _normal_cdf(x: Term) -> Term:
+    return 0.5 * (1 + terms.erf(x * 0.7071067811865476))
+
+
+def _gelu_tanh(self: Term) -> Term:
+    inner = 0.7978845608028654 * (self + 0.044715 * (self * self * self))
+    return 0.5 * self * (1 + terms.tanh(inner))
+
+
+def _threshold_backward(grad_output: Term, self: Term, threshold: Term) -> Term:
+    return where(self <= threshold, 0, grad_output)
+
+
+def _gelu_backward(grad_output: Term, self: Term) -> Term:
+    bell = terms.exp(-0.5 * self * self)
+    return grad_output * (_normal_cdf(self) + self * 0.3989422804014327 * bell)
+
+
+def _silu_backward(grad_output: Term, self: Term) -> Term:
+    return grad_output * sigmoid(self) * (1 + self * (1 - sigmoid(self)))
+
+
+# The parameters have the schema's names. All but masks come in the dtype that they promote to.
+_ON_ANY_TYPE: dict[str, Callable[..., Term]] = {
+    **{op: unary(op) for op in ("neg", "abs", "bitwise_not")},
+    **{op: binary(op) for op in ("add", "sub", "mul", "maximum", "minimum")},
+    **{op: binary(op) for op in ("bitwise_and", "bitwise_or", "bitwise_xor")},
+    "rsub": lambda self, other: other - self,
+    "sign": _sign,
+    "sgn": _sign,
+    "clamp": lambda self, min, max: minimum(maximum(self, min), max),
+    "clamp_min": lambda self, min: maximum(self, min),
+    "clamp_max": lambda self, max: minimum(self, max),
+    "relu": lambda self: where(self < 0, 0, self),
+    "where": where,
+    "masked_fill": lambda self, mask, value: where(mask, value, self),
+    "threshold_backward": _threshold_backward,
 }
-_TESTS = {
-    "eq": "{self} == {other}",
-    "ne": "{self} != {other}",
-    "lt": "{self} < {other}",
-    "le": "{self} <= {other}",
-    "gt": "{self} > {other}",
-    "ge": "{self} >= {other}",
-    "isnan": "{self} != {self}",
-    "logical_not": "{self} == 0",
-    "logical_and": "({self} != 0) & ({other} != 0)",
-    "logical_or": "({self} != 0) | ({other} != 0)",
+_TESTS: dict[str, Callable[..., Term]] = {
+    **{op: binary(op) for op in COMPARISONS},
+    "isnan": lambda self: self != self,
+    "logical_not": lambda self: self == 0,
+    "logical_and": lambda self, other: (self != 0) & (other != 0),
+    "logical_or": lambda self, other: (self != 0) | (other != 0),
 }
-_CDF = "(T)0.5 * (1 + ERF({self} * (T)0.7071067811865476))"
-_TANH = "TANH((T)0.7978845608028654 * ({self} + (T)0.044715 * ({self} * {self} * {self})))"
-_ON_FLOATS = {
-    "div": "{self} / {other}",
-    "reciprocal": "1 / {self}",
-    "sqrt": "SQRT({self})",
-    "rsqrt": "1 / SQRT({self})",
-    "exp": "EXP({self})",
-    "log": "LOG({self})",
-    "tanh": "TANH({self})",
-    "erf": "ERF({self})",
-    "sigmoid": "SIGMOID({self})",
-    "silu": "{self} / (1 + EXP(-{self}))",
-    "gelu": "{self} * (" + _CDF + ")",
-    "gelu tanh": "(T)0.5 * {self} * (1 + " + _TANH + ")",
-    "sin": "LIBM(sin)({self})",
-    "cos": "LIBM(cos)({self})",
-    "log1p": "LIBM(log1p)({self})",
-    "expm1": "LIBM(expm1)({self})",
-    "pow": "LIBM(pow)({self}, {exponent})",
-    "pow 0": "1",
-    "pow 1": "{self}",
-    "pow 2": "{self} * {self}",
-    "pow 3": "{self} * {self} * {self}",
-    "pow 0.5": "SQRT({self})",
-    "pow -0.5": "1 / SQRT({self})",
-    "pow -1": "1 / {self}",
-    "pow -2": "1 / ({self} * {self})",
-    "leaky_relu": "{self} > 0 ? {self} : {self} * {negative_slope}",
-    "hardtanh": "LEAST(MOST({self}, {min_val}), {max_val})",
-    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
-    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
-    "lerp": "LERP({self}, {end}, {weight})",
-    "tanh_backward": "{grad_output} * (1 - {output} * {output})",
-    "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
-    "silu_backward": "{grad_output} * SIGMOID({self}) * (1 + {self} * (1 - SIGMOID({self})))",
-    "gelu_backward": "{grad_output} * ("
-    + _CDF
-    + " + {self} * (T)0.3989422804014327 * EXP((T)-0.5 * {self} * {self}))",
+_ON_FLOATS: dict[str, Callable[..., Term]] = {
+    **{op: unary(op) for op in get_args(Transcendental) if op != "pow"},
+    "div": binary("div"),
+    "sqrt": sqrt,
+    "reciprocal": lambda self: 1 / self,
+    "rsqrt": lambda self: 1 / sqrt(self),
+    "sigmoid": sigmoid,
+    "silu": lambda self: self / (1 + terms.exp(-self)),
+    "gelu": lambda self: self * _normal_cdf(self),
+    "gelu tanh": _gelu_tanh,
+    "pow": lambda self, exponent: binary("pow")(self, exponent),
+    "pow 0": lambda self: self.literal(1),
+    "pow 1": lambda self: self,
+    "pow 2": lambda self: self * self,
+    "pow 3": lambda self: self * self * self,
+    "pow 0.5": sqrt,
+    "pow -0.5": lambda self: 1 / sqrt(self),
+    "pow -1": lambda self: 1 / self,
+    "pow -2": lambda self: 1 / (self * self),
+    "leaky_relu": lambda self, negative_slope: where(self > 0, self, self * negative_slope),
+    "hardtanh": lambda self, min_val, max_val: minimum(maximum(self, min_val), max_val),
+    "addcmul": lambda self, value, tensor1, tensor2: self + value * tensor1 * tensor2,
+    "addcdiv": lambda self, value, tensor1, tensor2: self + value * tensor1 / tensor2,
+    "lerp": _lerp,
+    "tanh_backward": lambda grad_output, output: grad_output * (1 - output * output),
+    "sigmoid_backward": lambda grad_output, output: grad_output * (1 - output) * output,
+    "silu_backward": _silu_backward,
+    "gelu_backward": _gelu_backward,
 }
 FORMULAS = _ON_ANY_TYPE | _TESTS | _ON_FLOATS
+_FIELDS = {name: inspect.getargs(function.__code__).args for name, function in FORMULAS.items()}
 
 _DEFAULTS = {"value": 1, "negative_slope": 0.01, "min_val": -1, "max_val": 1}
 _MASKS = names("condition mask")
@@ -111,25 +120,23 @@ _FILLS: dict[str, Any] = {
 def formula(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop]:
     given = {key: value for key, value in given.items() if value is not None}
     name, alpha = _variant(name, given), given.pop("alpha", 1)
-    text, fields = _parsed(name)
-    if not given.keys() <= set(fields) | ({"self"} if name == "pow 0" else set()):
+    if not given.keys() <= set(_FIELDS[name]):
         raise Unfusable
-    operands = [given.get(key, _DEFAULTS.get(key)) for key in fields]
     dtype = _computing_type(name, memory, given, target)
     if isinstance(value := given.get("value"), View) and memory.dtype(value) != dtype:
         raise Unfusable  # torch raises for a value that does not fit
-    loop = Builder(memory, target)
-    values = [
-        loop.read(operand, torch.bool if key in _MASKS else dtype)
-        for key, operand in zip(fields, operands, strict=True)
-    ]
+    if dtype == torch.bool and name == "bitwise_not":
+        name = "logical_not"
+    loop, operands = Builder(memory, target), {}
+    wide = torch.int32 if dtype == torch.bool else dtype  # True + True must not be stored as 2
+    for key in _FIELDS[name]:
+        term = loop.read(given.get(key, _DEFAULTS.get(key)), torch.bool if key in _MASKS else dtype)
+        operands[key] = term if key in _MASKS else term.to(wide)
     if alpha != 1:
-        at = fields.index(_SCALED[name])
-        values[at] = loop.compute("{0} * {1}", dtype, loop.read(alpha, dtype), values[at])
-    if dtype == torch.bool and name not in _TESTS:
-        text = "{0} == 0" if name == "bitwise_not" else f"({text}) != 0"
-    loop.store(target, loop.compute(text, torch.bool if name in _TESTS else dtype, *values))
-    return [loop.loop]
+        operands[_SCALED[name]] = loop.read(alpha, dtype).to(wide) * operands[_SCALED[name]]
+    result = FORMULAS[name](**operands)
+    loop.store(target, result if name in _TESTS else result.to(dtype))
+    return [loop.finish()]
 
 
 def _variant(name: str, given: Arguments) -> str:
@@ -146,12 +153,6 @@ def _variant(name: str, given: Arguments) -> str:
     if name not in FORMULAS:
         raise Unfusable
     return name
-
-
-@cache
-def _parsed(name: str) -> tuple[str, list[str]]:
-    fields = list(dict.fromkeys(re.findall(r"\{(\w+)\}", FORMULAS[name])))
-    return FORMULAS[name].format_map({key: f"{{{i}}}" for i, key in enumerate(fields)}), fields
 
 
 def _computing_type(name: str, memory: Memory, given: Arguments, target: View) -> torch.dtype:
@@ -188,7 +189,7 @@ def _kind(dtype: torch.dtype) -> int:
 def assign(memory: Memory, target: View, source: Any) -> Loop:
     loop = Builder(memory, target)
     loop.store(target, loop.read(source, memory.dtype(target)))
-    return loop.loop
+    return loop.finish()
 
 
 def fill(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop]:
@@ -198,7 +199,7 @@ def fill(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop
     return [assign(memory, target, given[source] if isinstance(source, str) else source)]
 
 
-def part(view: View, dim: int, start: int, length: int | None, step: int = 1) -> View:
+def part(view: View, dim: int, start: Size, length: Size | None, step: int = 1) -> View:
     """A slice of one dimension, or with no length, the selection of one index."""
     size, stride = list(view.size), list(view.stride)
     offset = view.offset + start * stride[dim]
@@ -212,10 +213,10 @@ def part(view: View, dim: int, start: int, length: int | None, step: int = 1) ->
 def join(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop]:
     dim, start, loops = given.get("dim", 0), 0, []
     for piece in map(memory.view, given["tensors"]):
-        if 0 not in piece.size:
+        if not is_empty(piece.size):
             length = None if name == "stack" else piece.size[dim]
             loops.append(assign(memory, part(target, dim, start, length), piece))
-            start += length or 1
+            start += 1 if length is None else length
     if not loops:
         raise Unfusable
     return loops
@@ -227,7 +228,7 @@ def embed(name: str, memory: Memory, given: Arguments, target: View) -> list[Loo
     if name == "select_backward":
         filled = part(target, dim, given["index"] % target.size[dim], None)
     else:
-        taken = range(target.size[dim])[given["start"] : given["end"] : given["step"]]
+        taken = range(pinned(target.size[dim]))[given["start"] : given["end"] : given["step"]]
         filled = part(target, dim, taken.start, len(taken), taken.step)
     return [assign(memory, target, 0), assign(memory, filled, given["grad_output"])]
 

@@ -1,5 +1,11 @@
 // What generated loops call. Nothing here branches, so that the compiler vectorises its callers.
 
+// Eliminating partial redundancies moves a test for NaN into the arms of an earlier choice, and the
+// loop then stays scalar. Before GCC 12, the pragma could also undo options of the command line.
+#if __GNUC__ >= 12
+#pragma GCC optimize("no-tree-pre")
+#endif
+
 typedef __INT64_TYPE__ int64_t;
 typedef __INT32_TYPE__ int32_t;
 typedef __INT16_TYPE__ int16_t;
@@ -53,13 +59,10 @@ float powf(float, float);
 
 #define ABS(x) \
   _Generic(x, float: __builtin_fabsf(x), double: __builtin_fabs(x), default: (x) < 0 ? -(x) : (x))
-#define SQRT(x) _Generic(x, float: __builtin_sqrtf(x), double: __builtin_sqrt(x))
 #define EXP(x) _Generic(x, float: exp_float, double: exp)(x)
 #define LOG(x) _Generic(x, float: log_float, double: log)(x)
 #define TANH(x) _Generic(x, float: tanh_float, double: tanh)(x)
 #define ERF(x) _Generic(x, float: erf_float, double: erf)(x)
-#define SIGMOID(x) (1 / (1 + EXP(-(x))))
-#define LERP(a, b, w) (ABS(w) < 0.5f ? (a) + (w) * ((b) - (a)) : (b) - ((b) - (a)) * (1 - (w)))
 
 typedef union { float value; int32_t bits; } Float;
 INLINE int32_t bits_of(float x) { return ((Float){.value = x}).bits; }

@@ -4,8 +4,10 @@ import torch
 
 from sot import native
 from sot.codegen.loops import Memory, Unfusable
+from sot.codegen.terms import broadcast_strides
 from sot.codegen.work import Product
 from sot.ir.plan import Kernel, View
+from sot.ir.sizes import hint, is_empty, known
 from sot.ops import operator_name
 
 FACTORS = {
@@ -35,22 +37,26 @@ def product(memory: Memory, *views: View) -> Product:
     runtime = native.runtime()
     if runtime is None or not runtime.can_multiply():
         raise Unfusable
-    if any(memory.dtype(view) != torch.float32 or 0 in view.size for view in views):
+    if any(memory.dtype(view) != torch.float32 or is_empty(view.size) for view in views):
         raise Unfusable
     batch, rows, columns = (1, *views[0].size)[-3:]
-    depth, strides = views[1].size[-1], [_strides(view) for view in views]
+    depth, strides = views[1].size[-1], [[0, 0, 0, *broadcast_strides(v)][-3:] for v in views]
+    dense = known(columns == 1) or all(known(own[2] == 1) for own in [strides[0], *strides[3:]])
+    by_dots = known(strides[1][2] == 1) and known(strides[2][1] == 1)
+    by_rows = known(columns == 1) or known(strides[2][2] == 1)
+    height, inputs = hint(rows), hint(rows * depth)
     # These routines use vectors of eight. Where BLAS has sixteen, they keep only the least work.
     outpaced = runtime.is_blas_wide()
     weight = 4 if outpaced else 1
-    few, work = rows * weight <= _FEW_ROWS, rows * columns * depth * weight
-    if strides[1][2] == strides[2][1] == 1:
-        deep = not outpaced and depth >= _DEEP and rows * depth <= _DEEP_ELEMENTS
+    few, work = height * weight <= _FEW_ROWS, inputs * hint(columns) * weight
+    if by_dots:
+        deep = not outpaced and hint(depth) >= _DEEP and inputs <= _DEEP_ELEMENTS
         pays = few or deep or work <= _SMALL_BY_DOTS
-    elif columns == 1 or strides[2][2] == 1:
-        pays = (few and rows > 1 and not outpaced) or work <= _SMALL_BY_ROWS
+    elif by_rows:
+        pays = (few and height > 1 and not outpaced) or work <= _SMALL_BY_ROWS
     else:
         pays = work <= _SMALL_BY_ELEMENTS
-    if not pays or any(columns > 1 and own[2] != 1 for own in [strides[0], *strides[3:]]):
+    if not (pays and dense):
         raise Unfusable
     return Product(
         buffers=[view.buffer for view in views],
@@ -58,9 +64,3 @@ def product(memory: Memory, *views: View) -> Product:
         sizes=[batch, rows, columns, depth],
         strides=[stride for own in strides for stride in own],
     )
-
-
-def _strides(view: View) -> list[int]:
-    """Along the batch, the rows and the columns, with 0 wherever the view is broadcast."""
-    own = [stride if size > 1 else 0 for size, stride in zip(view.size, view.stride, strict=True)]
-    return [0, 0, 0, *own][-3:]

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
-from sot.codegen.loops import COLUMN, LEAST, MOST, Builder, Loop, Memory, Unfusable
+from sot.codegen import terms
+from sot.codegen.loops import Loop, Memory, Unfusable, Value
 from sot.codegen.pointwise import Arguments, assign
+from sot.codegen.terms import Builder, Term, exp, log, row_max, row_mean, row_sum, sqrt, where
 from sot.ir.plan import View
+from sot.ir.sizes import require
 
 Results = Sequence[View | None]
 Rule = Callable[[str, Memory, Arguments, Results], list[Loop]]
@@ -16,6 +19,7 @@ RULES: dict[str, Rule] = {}
 
 _MOST_ROWS_ADDED = 256
 """A sum over outer dimensions adds in the result's own type, so its error grows with the rows."""
+_LAST_COLUMN = 2**31 - 1
 
 
 def _rule(*operators: str) -> Callable[[Rule], Rule]:
@@ -53,19 +57,18 @@ def _float_type(memory: Memory, *operands: Any) -> torch.dtype:
     return dtype
 
 
-def row_mean(loop: Builder, value: int) -> int:
-    dtype = loop.dtype(value)
-    return loop.compute("{0} / {1}", dtype, loop.total(value), loop.read(loop.loop.row, dtype))
-
-
-def row_centre(loop: Builder, value: int) -> int:
+def row_centre(x: Term) -> Term:
     """The mean for a normalisation, which would magnify any error in that of equal values."""
-    dtype, wide = loop.dtype(value), torch.float64
-    mean = row_mean(loop, loop.cast(value, wide))
-    if dtype == wide:
-        error = row_mean(loop, loop.compute("{0} - {1}", wide, value, mean))
-        mean = loop.compute("{1} == {1} ? {0} + {1} : {0}", wide, mean, error)
-    return loop.cast(mean, dtype)
+    mean = row_mean(x.to(torch.float64))
+    if x.dtype == torch.float64:
+        error = row_mean(x - mean)
+        mean = where(error == error, mean + error, mean)
+    return mean.to(x.dtype)
+
+
+def affine(x: Term, weight: Any, bias: Any) -> Term:
+    x = x if weight is None else x * x.loop.read(weight)
+    return x if bias is None else x + x.loop.read(bias)
 
 
 @_rule("sum", "mean")
@@ -74,28 +77,25 @@ def _sum(name: str, memory: Memory, given: Arguments, results: Results) -> list[
     dims = _dims(source, given.get("dim"))
     target = _kept(results[0], source, dims)
     dtype, count = memory.dtype(target), math.prod(source.size[dim] for dim in dims)
-    long = [dim for dim, size in enumerate(source.size) if size > 1]
-    innermost = min(long, key=lambda dim: source.stride[dim] or math.inf, default=None)
+    long = [dim for dim in terms.memory_order(source) if require(source.size[dim] > 1)]
     if dtype == torch.bool:
         raise Unfusable
-    if count > 1 and innermost in dims:
+    if long and long[0] in dims:
         loop = Builder(memory, source, dims)
-        value = loop.read(source, dtype)
-        loop.store(target, row_mean(loop, value) if name == "mean" else loop.total(value))
-        return [loop.loop]
+        loop.store(target, (row_mean if name == "mean" else row_sum)(loop.read(source, dtype)))
+        return [loop.finish()]
     loop = Builder(memory, source)
-    if count == 1:
-        loop.store(target, loop.compute("{0} + 0", dtype, loop.read(source, dtype)))
-        return [loop.loop]
-    if count > _MOST_ROWS_ADDED:
+    if require(count == 1):
+        loop.store(target, loop.read(source, dtype) + 0)
+        return [loop.finish()]
+    if require(count > _MOST_ROWS_ADDED):
         raise Unfusable
     loop.store(target, loop.read(source, dtype), adds=True)
-    loops = [assign(memory, target, 0), loop.loop]
+    loops = [assign(memory, target, 0), loop.finish()]
     if name == "mean":
         last = Builder(memory, target)
-        quotient = last.compute("{0} / {1}", dtype, last.read(target), last.read(count, dtype))
-        last.store(target, quotient)
-        loops.append(last.loop)
+        last.store(target, last.read(target) / last.read(count, dtype))
+        loops.append(last.finish())
     return loops
 
 
@@ -107,17 +107,18 @@ def _extreme(name: str, memory: Memory, given: Arguments, results: Results) -> l
     dims = _dims(source, given.get("dim"))
     loop = Builder(memory, source, dims)
     value = loop.read(source, None if "max" in name or "min" in name else torch.bool)
-    best = loop.extreme(MOST if "max" in name or name == "any" else LEAST, value)
+    best = row_max(value) if "max" in name or name == "any" else terms.row_min(value)
     if not name.startswith("arg"):
         loop.store(_kept(results[0], source, dims), best)
     if name.startswith("arg") or len(results) == 2:
-        if sum(source.size[dim] > 1 for dim in dims) > 1:
+        if sum(require(source.size[dim] > 1) for dim in dims) > 1:
             raise Unfusable  # a row runs in the order of memory, and indices do not
-        column = loop.compute(COLUMN, torch.int32)
-        text = "({0} == {1}) | ({0} != {0}) ? {2} : INT32_MAX"
-        first = loop.extreme(LEAST, loop.compute(text, torch.int32, value, best, column))
+        if any(require(source.size[dim] > _LAST_COLUMN) for dim in dims):
+            raise Unfusable
+        column = loop.append(Value("column", torch.int32))
+        first = terms.row_min(where((value == best) | (value != value), column, _LAST_COLUMN))
         loop.store(_kept(results[-1], source, dims), first)
-    return [loop.loop]
+    return [loop.finish()]
 
 
 @_rule("linalg_vector_norm", "norm")
@@ -127,9 +128,9 @@ def _norm(name: str, memory: Memory, given: Arguments, results: Results) -> list
     source = memory.view(given["self"])
     dims, dtype = _dims(source, given.get("dim")), _float_type(memory, source, results[0])
     loop = Builder(memory, source, dims)
-    squares = loop.total(loop.compute("{0} * {0}", dtype, loop.read(source)))
-    loop.store(_kept(results[0], source, dims), loop.compute("SQRT({0})", dtype, squares))
-    return [loop.loop]
+    value = loop.read(source, dtype)
+    loop.store(_kept(results[0], source, dims), sqrt(row_sum(value * value)))
+    return [loop.finish()]
 
 
 @_rule("_softmax", "_safe_softmax", "_log_softmax")
@@ -138,19 +139,14 @@ def _softmax(name: str, memory: Memory, given: Arguments, results: Results) -> l
     assert target is not None
     dtype = _float_type(memory, source, target)
     loop = Builder(memory, source, _dims(source, given["dim"]))
-    value = loop.read(source)
-    most = loop.extreme(MOST, value)
-    shifted = loop.compute("{0} - {1}", dtype, value, most)
-    power = loop.compute("EXP({0})", dtype, shifted)
-    total = loop.total(power)
-    if name == "_log_softmax":
-        result = loop.compute("{0} - {1}", dtype, shifted, loop.compute("LOG({0})", dtype, total))
-    else:
-        result = loop.compute("{0} * {1}", dtype, power, loop.compute("1 / {0}", dtype, total))
+    value = loop.read(source, dtype)
+    shifted = value - (most := row_max(value))
+    total = row_sum(power := exp(shifted))
+    result = shifted - log(total) if name == "_log_softmax" else power * (1 / total)
     if name == "_safe_softmax":
-        result = loop.compute("{0} == -INFINITY ? 0 : {1}", dtype, most, result)
+        result = where(most == -math.inf, 0, result)
     loop.store(target, result)
-    return [loop.loop]
+    return [loop.finish()]
 
 
 @_rule("logsumexp")
@@ -158,11 +154,10 @@ def _logsumexp(name: str, memory: Memory, given: Arguments, results: Results) ->
     source = memory.view(given["self"])
     dims, dtype = _dims(source, given["dim"]), _float_type(memory, source, results[0])
     loop = Builder(memory, source, dims)
-    value = loop.read(source)
-    most = loop.compute("ABS({0}) == INFINITY ? 0 : {0}", dtype, loop.extreme(MOST, value))
-    total = loop.total(loop.compute("EXP({0} - {1})", dtype, value, most))
-    loop.store(_kept(results[0], source, dims), loop.compute("LOG({0}) + {1}", dtype, total, most))
-    return [loop.loop]
+    most = row_max(value := loop.read(source, dtype))
+    most = where(abs(most) == math.inf, 0, most)
+    loop.store(_kept(results[0], source, dims), log(row_sum(exp(value - most))) + most)
+    return [loop.finish()]
 
 
 @_rule("_softmax_backward_data", "_log_softmax_backward_data")
@@ -171,13 +166,12 @@ def _softmax_backward(name: str, memory: Memory, given: Arguments, results: Resu
     assert target is not None
     dtype = _float_type(memory, source, given["grad_output"], target)
     loop = Builder(memory, source, _dims(source, given["dim"]))
-    gradient, output = loop.read(given["grad_output"]), loop.read(source)
+    gradient, output = loop.read(given["grad_output"], dtype), loop.read(source, dtype)
     if name == "_softmax_backward_data":
-        text, total = "{1} * ({0} - {2})", loop.compute("{0} * {1}", dtype, gradient, output)
+        loop.store(target, output * (gradient - row_sum(gradient * output)))
     else:
-        text, total = "{0} - EXP({1}) * {2}", gradient
-    loop.store(target, loop.compute(text, dtype, gradient, output, loop.total(total)))
-    return [loop.loop]
+        loop.store(target, gradient - exp(output) * row_sum(gradient))
+    return [loop.finish()]
 
 
 def _normalised(memory: Memory, given: Arguments) -> tuple[View, list[int]]:
@@ -191,18 +185,13 @@ def _layer_norm(name: str, memory: Memory, given: Arguments, results: Results) -
     dtype = _float_type(memory, source, weight, bias, *results)
     loop = Builder(memory, source, dims)
     value = loop.read(source)
-    mean = row_centre(loop, value)
-    centred = loop.compute("{0} - {1}", dtype, value, mean)
-    variance = row_mean(loop, loop.compute("{0} * {0}", dtype, centred))
-    scale = loop.compute("1 / SQRT({0} + {1})", dtype, variance, loop.read(given["eps"], dtype))
-    result = loop.compute("{0} * {1}", dtype, centred, scale)
-    for text, operand in (("{0} * {1}", weight), ("{0} + {1}", bias)):
-        if operand is not None:
-            result = loop.compute(text, dtype, result, loop.read(operand))
+    centred = value - (mean := row_centre(value))
+    scale = 1 / sqrt(row_mean(centred * centred) + loop.read(given["eps"], dtype))
+    result = affine(centred * scale, weight, bias)
     for target, stored in zip(results, (result, mean, scale), strict=True):
         assert target is not None
         loop.store(target, stored)
-    return [loop.loop]
+    return [loop.finish()]
 
 
 @_rule("native_layer_norm_backward")
@@ -216,20 +205,16 @@ def _layer_norm_backward(
     statistics = [memory.view(operand).size for operand in operands[2:]]
     if any(len(size) != len(source.size) for size in statistics) or not any(results):
         raise Unfusable
-    gradient, value, mean, scale = map(loop.read, operands)
-    unit = loop.compute("({0} - {1}) * {2}", dtype, value, mean, scale)
-    loops = []
-    terms = loop.compute("{0} * {1}", dtype, gradient, unit), gradient
-    for target, term in zip(results[1:], terms, strict=True):
+    gradient, value, mean, scale = (loop.read(operand, dtype) for operand in operands)
+    unit, loops = (value - mean) * scale, []
+    for target, term in zip(results[1:], (gradient * unit, gradient), strict=True):
         if target is not None:
-            if loop.loop.count > _MOST_ROWS_ADDED * loop.loop.row:
+            if require(math.prod(source.size[: dims[0]]) > _MOST_ROWS_ADDED):
                 raise Unfusable
             loops.append(assign(memory, target, 0))
             loop.store(target, term, adds=True)
     if results[0] is not None:
-        if weight is not None:
-            gradient = loop.compute("{0} * {1}", dtype, gradient, loop.read(weight))
-        slope = row_mean(loop, loop.compute("{0} * {1}", dtype, gradient, unit))
-        arguments = gradient, row_mean(loop, gradient), unit, slope, scale
-        loop.store(results[0], loop.compute("({0} - {1} - {2} * {3}) * {4}", dtype, *arguments))
-    return [*loops, loop.loop]
+        gradient = affine(gradient, weight, None)
+        slope = row_mean(gradient * unit)
+        loop.store(results[0], (gradient - row_mean(gradient) - unit * slope) * scale)
+    return [*loops, loop.finish()]

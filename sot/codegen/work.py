@@ -5,6 +5,7 @@ from typing import Any
 
 from sot import private_torch
 from sot.ir.plan import Kernel, Slot, View
+from sot.ir.sizes import Size
 
 
 @dataclass(slots=True)
@@ -25,12 +26,12 @@ class Launch:
 
     code: str
     buffers: list[int]
-    offsets: list[int]
-    sizes: list[int]
+    offsets: list[Size]
+    sizes: list[Size]
     """Innermost first, two or more."""
-    strides: list[int]
+    strides: list[Size]
     """Those of all operands for the first size, then for the second, and so on."""
-    numbers: list[int | float | Slot]
+    numbers: list[Size | float | Slot]
     divisible: int
     """What threads may share out: 0 for nothing, 1 for rows, 2 for the elements of a row too."""
     written: list[int]
@@ -42,11 +43,11 @@ class Product:
     """A product by `csrc/products.h`. The operands are the result, two factors and any bias."""
 
     buffers: list[int]
-    offsets: list[int]
-    sizes: list[int]
+    offsets: list[Size]
+    sizes: list[Size]
     """The batch, the rows, the columns and the depth."""
-    strides: list[int]
-    """Three for each operand, in elements."""
+    strides: list[Size]
+    """Three for each operand, in elements: along the batch, the rows and the columns."""
 
 
 @dataclass(slots=True)
@@ -55,15 +56,15 @@ class Move:
 
     kernel: Kernel
     buffers: list[int]
-    offsets: list[int]
-    sizes: list[int]
-    strides: list[int]
+    offsets: list[Size]
+    sizes: list[Size]
+    strides: list[Size]
     """As for a launch."""
     kind: int
     """0 gathers, 1 scatters, and 2 scatters floats by adding."""
     itemsize: int
-    limit: int
-    step: int
+    limit: Size
+    step: Size
     """The bytes that each unit of an index stands for."""
     wraps: bool
     """Whether negative indices count from the end."""
