@@ -33,7 +33,7 @@ class Group:
     @classmethod
     def of(cls, loop: Loop) -> "Group | None":
         """None, if an element would depend on what another one writes, or a row is not straight."""
-        weight = len(loop.operands) + len(loop.numbers)
+        weight = min(len(loop.operands) + len(loop.numbers), len(loop.body.values))  # a copy is 1
         group = cls(loop.count, loop.row, [loop], set(), {}, set(), weight)
         for access in loop.operands:
             group.cuts |= access.cuts()
