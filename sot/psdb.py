@@ -1,18 +1,26 @@
 """Calls to put into traced code while debugging it. Outside a trace they are harmless."""
 
 import builtins
+import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
+import torch
+
 from sot.executor import Translation
+from sot.executor.python.mappings import pairs_of
+from sot.executor.python.sequences import items_of
+from sot.executor.pytorch import tensors
+from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import Executor, native
 from sot.report import Record
 from sot.trace.signals import Break, Fallback, Stop
-from sot.trace.symbols import JOURNAL, Constant, Symbol
-from sot.trace.values import NONE, TRUE, Var
+from sot.trace.symbols import JOURNAL, START, Constant, Symbol, Tree, call_form
+from sot.trace.values import NONE, TENSORS, TRUE, Var
 
 __all__ = [
     "breakgraph",
@@ -26,6 +34,7 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_SHOW_NO_TENSOR = (type, FrameType, FunctionType, ModuleType, torch.nn.Module)
 _unbroken: weakref.WeakSet[CodeType] = weakref.WeakSet()
 _traced: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
@@ -44,7 +53,7 @@ def in_sot() -> bool:
 
 
 def print(*values: Any, **options: Any) -> None:
-    """Print without a break. In a cached segment this happens once the graph has run."""
+    """Print without a break. A cached segment prints copies of tensors once its graph has run."""
     builtins.print(*values, **options)
 
 
@@ -100,10 +109,74 @@ def _in_sot(ex: Executor) -> Var:
 
 @native(print)
 def _print(ex: Executor, /, *values: Var, **options: Var) -> Var:
+    shown = tuple(_as_of_now(ex, var, ()) for var in values)
     print(*[var.value for var in values], **{name: var.value for name, var in options.items()})
-    args = tuple(var.symbol for var in values), {name: var.symbol for name, var in options.items()}
+    args = shown, {name: var.symbol for name, var in options.items()}
     ex.trace.effects.append(Symbol(JOURNAL, "{0}(*{1}, **{2})", (Constant(print), *args)))
     return NONE
+
+
+def _as_of_now(ex: Executor, var: Var, enclosing: tuple[int, ...]) -> Tree:
+    """What the journal prints for a value, so that it shows no later write to a tensor."""
+    trace, kind, held = ex.trace, type(var.value), _tensors_in(var.value)
+    if not held:
+        return var.symbol
+    trace.use(var)
+    if kind in TENSORS:
+        copy = var
+        for name in ("detach", "clone"):
+            method = getattr(torch.Tensor, name)
+            copy = tensors.apply(ex, describe(name, name, total=True), method, [copy], {})
+        history: Tree = _history(var.value)
+        if var.symbol.stage == START and "history written" not in trace.memo:
+            history = Symbol(START, call_form(1), (Constant(_history), var.symbol))
+        return Symbol(
+            JOURNAL, call_form(3), (Constant(_like), copy.symbol, Constant(kind), history)
+        )
+    if id(var.value) not in enclosing:
+        inner = (*enclosing, id(var.value))
+        if kind in (list, tuple):
+            return kind(_as_of_now(ex, item, inner) for item in items_of(trace, var))
+        if kind is dict:
+            return {key.symbol: _as_of_now(ex, item, inner) for key, item in pairs_of(trace, var)}
+    # No copy can be put into another object, so a write to one of its tensors ends the segment.
+    trace.memo.setdefault("read later", []).extend(tensor.detach() for tensor in held)
+    return var.symbol
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors that a value's text may show."""
+    found, pending, seen = [], [value], set()
+    while pending:
+        kind = type(item := pending.pop())
+        if kind in TENSORS:
+            found.append(item)
+        elif id(item) not in seen and not issubclass(kind, _SHOW_NO_TENSOR):
+            seen.add(id(item))
+            pending += gc.get_referents(item) if kind.__repr__ is not object.__repr__ else ()
+    return found
+
+
+def _history(tensor: torch.Tensor) -> str | bool:
+    """The name of a tensor's `grad_fn`, or else whether it requires grad."""
+    return tensor.requires_grad if tensor.grad_fn is None else type(tensor.grad_fn).__name__
+
+
+def _like(copy: torch.Tensor, kind: type, history: str | bool) -> torch.Tensor:
+    """A tensor with the copy's values, which prints as one of this class and history."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = copy.clone().requires_grad_(bool(history))
+        if isinstance(history, str):
+            return _named_step(history).apply(leaf)
+    return kind(leaf, history) if kind is torch.nn.Parameter else leaf
+
+
+@functools.cache
+def _named_step(name: str) -> Any:
+    """An autograd function whose results have a `grad_fn` of this name."""
+    step: Any = type(name, (torch.autograd.Function,), {"forward": lambda ctx, leaf: leaf.clone()})
+    type(step.apply(torch.zeros((), requires_grad=True)).grad_fn).__name__ = name
+    return step
 
 
 @native(breakpoint)

@@ -1,5 +1,6 @@
 """`print`: the graph makes the text, and the journal writes it, in order."""
 
+from sot import psdb
 from sot.executor.python import sequences
 from sot.executor.python.identity import is_none
 from sot.executor.table import Result
@@ -11,7 +12,7 @@ from sot.whole.stand_ins import is_older, is_run
 from sot.whole.table import PASS, whole
 
 
-@whole(print)
+@whole(print, psdb.print)
 def _print(ex: Executor, *args: Var, **kwargs: Var) -> Result:
     if not set(kwargs) <= {"sep", "end", "file", "flush"}:
         return PASS

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +51,52 @@ def test_print_needs_no_break(capsys):
     thrice(lambda x: psdb.print("sum", x.sum() + 1, end=";"))
     assert capsys.readouterr().out == "sum tensor(1.);sum tensor(3.);sum tensor(5.);"
     assert sot.stats().breaks == 0
+
+
+def prints_between_writes(x, other, weight):
+    y = x * weight
+    psdb.print(x, y, [y[:1], {"x": x}], weight)
+    other.add_(1)
+    y.mul_(2)
+    with torch.no_grad():
+        weight.add_(1)
+    psdb.print((x, y))
+
+
+def prints_an_object(x, other, weight):
+    box = SimpleNamespace(y=x + 1)
+    psdb.print(box)
+    box.y.add_(1)
+    psdb.print(box)
+
+
+def prints_a_gradient(x, other, weight):
+    (x * weight).sum().backward()
+    psdb.print(weight.grad)
+    weight.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (prints_between_writes, {}),
+        (prints_an_object, {}),
+        (prints_a_gradient, {}),
+        (lambda x, other, weight: (psdb.print(x), other.add_(1)), {"full_graph": True}),
+    ],
+)
+def test_print_shows_no_later_write(function, options, capsys):
+    def output(target):
+        weight = torch.nn.Parameter(torch.ones(2))
+        for turn in range(6):
+            x = torch.full((2,), float(turn))
+            target(x, x[:] if turn > 2 else x.clone(), weight)
+        return capsys.readouterr().out
+
+    with sot.tiering_guard(False):
+        assert output(to_static(function, **options)) == output(function)
+    assert sot.stats().hits
+    assert function is not prints_between_writes or sot.stats().breaks == 0
 
 
 def test_breakpoint_stops_once_with_the_frames_variables(monkeypatch):
