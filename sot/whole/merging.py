@@ -14,11 +14,14 @@ from sot.executor.python.fields import instance_dict
 from sot.executor.python.identity import same
 from sot.executor.table import kind_of as type_name
 from sot.trace.symbols import START, Constant, Node, Tree
-from sot.trace.values import IMMUTABLES, NULL, SCALARS, TENSORS, Entries, Items, Var
+from sot.trace.trace import tree_of
+from sot.trace.values import FALSE, IMMUTABLES, NULL, SCALARS, TENSORS, TRUE, Entries, Items, Var
 from sot.whole import kinds
 from sot.whole.kinds import Kind, ListKind, Mismatch
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_older, is_run
 from sot.whole.trace import WholeTrace
+
+_FLAG = kinds.ScalarKind(bool, False)
 
 
 class Unbound(Mismatch):
@@ -130,7 +133,9 @@ class Merger:
         trees = [kinds.tree_for(trace, var) for var in (first, second)]
         var = self._carry(kind, before, like, *trees)
         if any(side is ABSENT or side.symbol in trace.optional for side in (first, second)):
-            trace.optional.add(var.symbol)
+            plain = [FALSE if _is_gap(side) else TRUE for side in (first, second)]
+            flags = map(trace.optional.get, (first.symbol, second.symbol), plain)
+            trace.optional[var.symbol] = self._carry(_FLAG, _FLAG, True, *map(tree_of, flags))
         return var
 
     def _items(self, first: list[Var], second: list[Var]) -> list[Var]:

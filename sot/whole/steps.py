@@ -1,6 +1,5 @@
 """The instructions that need a second look in a whole graph, and the refusal for each stop."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +9,12 @@ from sot.executor.python.identity import boolean
 from sot.instructions import Op
 from sot.trace.codegen import Recording
 from sot.trace.signals import Break, Stop
-from sot.trace.symbols import GRAPH, JOURNAL, Constant, Node, symbols_in
+from sot.trace.symbols import GRAPH, JOURNAL, Constant, symbols_in
 from sot.trace.values import NONE, NULL, TENSORS
 from sot.whole import branches, markers, regions
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor
-from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data, on_data
+from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data
 from sot.whole.trace import growing_refusal
 
 Look = Callable[[Executor, Frame, Any], None]
@@ -71,8 +70,7 @@ def _load(ex: Executor, frame: Frame, slot: int) -> None:
     if var is ABSENT or var is DEAD:
         raise OperatorFailed(f"UnboundLocalError for {name!r}")
     if var.symbol in ex.trace.optional and (var.symbol, "bound") not in ex.trace.decided:
-        is_bound = on_data(True, Node(operator.is_not, (var.symbol, None)))
-        regions.require(ex, is_bound, True, f"{name!r} is not bound")
+        regions.require(ex, ex.trace.optional[var.symbol], True, f"{name!r} is not bound")
         ex.trace.decided[var.symbol, "bound"] = True
 
 

@@ -78,8 +78,8 @@ class WholeTrace(Trace):
         """Tensors that may be any of several."""
         self.loose: set[Symbol] = set()
         """Numbers whose type depends on tensor values."""
-        self.optional: set[Symbol] = set()
-        """Values that are None on a path that never bound them."""
+        self.optional: dict[Symbol, Var] = {}
+        """Values that some path never binds, each with the bool that says whether it is bound."""
         self.decided: dict[Hashable, bool] = {}
         """The tests whose outcome this path knows."""
         self.sources: defaultdict[int, set[Symbol]] = defaultdict(set)
