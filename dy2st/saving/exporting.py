@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 
 from dy2st.ast_mode.convert import convert_for_tracing
 from dy2st.input_spec import InputCheck, InputSpec, Spec
-from dy2st.saving import pinning, ranks, replaying
+from dy2st.saving import assumptions, pinning, ranks, replaying, small_sizes, strides
 from dy2st.saving.values import (
     ON_SIZES,
     SYMBOLIC,
@@ -44,54 +44,79 @@ _SIZES: Sizes = (lambda dim: 3 + 2 * dim, lambda dim: 4, lambda dim: 64)
 
 def export(target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> Any:
     """`function` is what `target` runs, and gives the parameters' names."""
-    with contextlib.suppress(WholeGraphError):
-        return _export(target, function, specs, branches_on_sizes=True)
-    # A test of a free size then holds as it did for the examples, and each call checks that.
-    return _export(target, function, specs, branches_on_sizes=False)
-
-
-def _export(
-    target: Any, function: Callable[..., Any], specs: Sequence[Spec], branches_on_sizes: bool
-) -> Any:
-    slots = [(slot, spec) for slot, spec in InputCheck(function, specs)._pairs if spec is not None]
-    flat: list[InputSpec] = []
-    trees = [_number(spec, flat) for _, spec in slots]
-    positional = 0
-    while positional < len(slots) and slots[positional][0].position == positional:
-        positional += 1
-    keywords = {
-        s.keyword: tree for (s, _), tree in zip(slots[positional:], trees[positional:], strict=True)
-    }
-    if None in keywords:
-        raise ValueError("input_spec leaves out an argument that can only be passed by position.")
-    fixed = target, trees[:positional], keywords
-    owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
-    skeleton = _Skeleton(owner if isinstance(owner, nn.Module) else nn.Module())
+    job = _Job(target, function, specs)
     with torch.inference_mode(False), torch.enable_grad():
-        trace = partial(_trace, fixed, flat, skeleton.example_device, branches_on_sizes)
-        segment, examples = trace(_SIZES)
-        program = _Program(segment, fixed, skeleton, examples)
-        others = _at_small_sizes(trace, fixed, examples, flat)
-        program.indifferent = program.outline.indifferent(others)
-        names = [
-            s.name if s.name.isidentifier() else f"input_{at}" for at, (s, _) in enumerate(slots)
-        ]
-        skeleton.take(program, names)
-        free = [
-            {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(spec.shape) if size is None}
-            for spec in flat
-        ]
-        with translated_errors(), exporter.small_sizes():
-            arguments, shapes = (tuple(_fill(trees, each)) for each in (examples, free))
-            exported = torch.export.export(skeleton, arguments, dynamic_shapes=shapes, strict=False)
-            exporter.spell_out_constants(exported)
-            pinning.pin_dtypes(exported)
-            pinning.pin_strides(exported)
+        exported = job.export(job.flat)
+        with translated_errors():
+            small_sizes.cover(exported, job.export_at)
     for module in exported.graph_module.modules():
         if isinstance(module, GraphModule):
             module.recompile()
     exporter.drop_unused_ranges(exported)
     return exported
+
+
+class _Job:
+    """What all exports of one target share."""
+
+    def __init__(self, target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> None:
+        pairs = InputCheck(function, specs)._pairs
+        slots = [slot for slot, spec in pairs if spec is not None]
+        self.flat: list[InputSpec] = []
+        self._trees = [_number(spec, self.flat) for _, spec in pairs if spec is not None]
+        positional = 0
+        while positional < len(slots) and slots[positional].position == positional:
+            positional += 1
+        named = zip(slots[positional:], self._trees[positional:], strict=True)
+        keywords = {slot.keyword: tree for slot, tree in named}
+        if None in keywords:
+            raise ValueError(
+                "input_spec leaves out an argument that can only be passed by position."
+            )
+        self._fixed = target, self._trees[:positional], keywords
+        self._names = [
+            s.name if s.name.isidentifier() else f"input_{n}" for n, s in enumerate(slots)
+        ]
+        owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
+        self._skeleton = _Skeleton(owner if isinstance(owner, nn.Module) else nn.Module())
+
+    def export(self, flat: list[InputSpec]) -> Any:
+        with contextlib.suppress(WholeGraphError):
+            return self._export(flat, branches_on_sizes=True)
+        # A test of a free size then holds as it did for the examples, and each call checks that.
+        return self._export(flat, branches_on_sizes=False)
+
+    def export_at(self, sizes: assumptions.Sizes) -> Any:
+        """The program with these free sizes fixed, or None if there is none."""
+        flat = [
+            InputSpec([sizes.get((at, dim), n) for dim, n in enumerate(spec.shape)], spec.dtype)
+            for at, spec in enumerate(self.flat)
+        ]
+        try:
+            return self.export(flat)
+        except (ValueError, WholeGraphError):
+            return None
+
+    def _export(self, flat: list[InputSpec], branches_on_sizes: bool) -> Any:
+        fixed, skeleton = self._fixed, self._skeleton
+        trace = partial(_trace, fixed, flat, skeleton.example_device, branches_on_sizes)
+        segment, examples = trace(_SIZES)
+        program = _Program(segment, fixed, skeleton, examples)
+        others = _at_small_sizes(trace, fixed, examples, flat)
+        program.indifferent = program.outline.indifferent(others)
+        skeleton.take(program, self._names)
+        free = [
+            {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(spec.shape) if size is None}
+            for spec in flat
+        ]
+        with translated_errors(), exporter.small_sizes():
+            arguments, shapes = (tuple(_fill(self._trees, each)) for each in (examples, free))
+            exported = torch.export.export(skeleton, arguments, dynamic_shapes=shapes, strict=False)
+            exporter.spell_out_constants(exported)
+            pinning.drop_empty_splits(exported)
+            pinning.pin_dtypes(exported)
+            strides.ask_at_each_call(pinning.calls(exported))
+        return exported
 
 
 def _number(spec: Spec, flat: list[InputSpec]) -> Any:
@@ -196,6 +221,7 @@ class _Program:
         return self._plain(outcome[1])
 
     def _graph(self, module: GraphModule, inputs: list[Any]) -> list[Any]:
+        strides.prepare(module)
         ranks.mark(module, self.indifferent)
         with exporter.one_allowed():
             results = replaying.run(module, map_leaves(self._skeleton.stand_in, inputs))
@@ -205,6 +231,8 @@ class _Program:
 
     def _plain(self, value: Any) -> Any:
         """Only builtin containers can be loaded where their classes are missing."""
+        if isinstance(value, torch.SymBool):
+            return as_tensor(value)
         if isinstance(value, (Tensor, int, float, str, *SYMBOLIC)) or value is None:
             return self._skeleton.stand_in(value)
         if isinstance(value, Mapping):

@@ -13,6 +13,7 @@ from torch import nn
 
 from dy2st.input_spec import Spec, checked_specs
 from dy2st.saving.exporting import export
+from dy2st.saving.small_sizes import choose_in_python
 from dy2st.saving.values import translated_errors
 from dy2st.saving.vetting import code_in
 from dy2st.wrappers import unwrap
@@ -57,7 +58,9 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
                 code = code_in(archive)
             if code is None:
                 file.seek(0)
-                return torch.export.load(file).module()
+                module = torch.export.load(file).module()
+                choose_in_python(module)
+                return module
         except Exception as error:
             raise ValueError(
                 f"torch {torch.__version__} cannot read the program in {path}. It may come from "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dy2st.saving import ranks, values
+from dy2st.saving import ranks, strides, values
 from dy2st.saving.aliases import Aliases, lost_write
 from dy2st.saving.values import Number, Rows, as_tensor, translated_errors, unsaveable
 from sot import private_torch
@@ -65,7 +65,9 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(target, Require):
         return None if args[0] is True else exporter.require(as_tensor(args[0]), target.message)
     if target is check:
-        return _check(*args)
+        return _check(node, *args)
+    if strides.is_read(node):
+        return strides.read(node, *args)
     if target in MODE_SWITCHES:
         raise unsaveable("an autocast block")
     if target is operator.getitem and isinstance(args[0], list | tuple):
@@ -90,10 +92,11 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return call_node(node, args, kwargs)
 
 
-def _check(value: Any, expected: Any) -> None:
+def _check(node: Node, value: Any, expected: Any) -> None:
     if isinstance(value, Number):
-        holds = value.tensor == expected
-        exporter.require(holds, "a test of a size goes another way than when this model was saved")
+        message = "a test of a size goes another way than when this model was saved"
+        is_of_strides = any(map(strides.is_tested_by, node.all_input_nodes))
+        exporter.require(value.tensor == expected, strides.CHANGED if is_of_strides else message)
     elif isinstance(value, values.SYMBOLIC) and not exporter.is_fixed(value):
         raise unsaveable("code that needs the exact value of a free size")
     elif value != expected:
@@ -144,12 +147,20 @@ class _Operands:
             return lambda flat: Number(tensor(flat))
         if not isinstance(value, Tensor | torch.SymInt):
             return lambda flat: value
-        at = next((at for at, other in enumerate(self.flat) if other is value), len(self.flat))
+        at = next(
+            (at for at, seen in enumerate(self.flat) if _is_same(seen, value)), len(self.flat)
+        )
         self.flat[at : at + 1] = [value]
         return lambda flat: flat[at]
 
     def rebuild(self, flat: Sequence[Any]) -> list[Any]:
         return [make(flat) for make in self._makers]
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Equal sizes are one node to the exporter, and a body cannot take a node twice."""
+    are_sizes = isinstance(one, torch.SymInt) and isinstance(other, torch.SymInt)
+    return one.node.expr == other.node.expr if are_sizes else one is other
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -241,6 +252,9 @@ class _Control:
             others = [v for v in flat if isinstance(v, Tensor) and v is not flat[at]]
             if any(shares_storage(flat[at], other) for other in others):
                 raise TypeError("it writes in place to a tensor and also uses a view of it")
+        nodes = (node for body in self.target.bodies for node in ranks.all_nodes(body.module))
+        if self.written and any(map(strides.depends_on_layout, nodes)):
+            raise TypeError("it writes in place to a tensor and also relies on strides")
 
 
 def _versions(flat: Sequence[Any]) -> list[int]:

@@ -105,7 +105,7 @@ ON_SIZES: dict[Any, Callable[..., Any]] = {
     float: torch.sym_float,
 }
 # The exporter would decide these tests by the example, and refuse the sizes that differ.
-_TESTS = {getattr(operator, name) for name in "lt le eq ne gt ge truth not_".split()} | {bool}
+TESTS = {getattr(operator, name) for name in "lt le eq ne gt ge truth not_".split()} | {bool}
 _ON_BOOLS = (operator.and_, operator.or_, operator.xor)
 _ON_NUMBERS: dict[Any, Callable[..., Tensor]] = {
     **{
@@ -152,15 +152,13 @@ def calculate(function: Any, args: list[Any]) -> Any:
     """Arithmetic, of which some operand is a `Number` or a free size."""
     if function is sum:
         return _fold(lambda a, b: calculate(operator.add, [a, b]))(*args[1:], *args[0])
-    if function is operator.is_not:  # Whether a variable is bound. Here every one is.
-        return args[0] is not args[1]
     if function in (operator.eq, operator.ne) and all(isinstance(arg, tuple) for arg in args):
         same = len(args[0]) == len(args[1])
         for pair in zip(*args, strict=False):
             same = calculate(operator.and_, [same, calculate(operator.eq, list(pair))])
         return same if function is operator.eq else calculate(operator.not_, [same])
     is_free = any(isinstance(arg, SYMBOLIC) for arg in args)
-    if not any(isinstance(arg, Number) for arg in args) and not (is_free and function in _TESTS):
+    if not any(isinstance(arg, Number) for arg in args) and not (is_free and function in TESTS):
         return on_sizes(function, *args)
     if function not in _ON_NUMBERS:
         raise TypeError("its operand depends on tensor values")

@@ -17,6 +17,7 @@ from sot.trace.symbols import Node
 from sot.trace.trace import tree_of
 from sot.trace.values import SCALARS, TENSORS, Var, literal
 from sot.whole import polyfills
+from sot.whole.branches import free_size_in
 from sot.whole.errors import OperatorFailed, Refusal
 from sot.whole.regions import Executor
 from sot.whole.stand_ins import is_on_data, on_data
@@ -136,6 +137,10 @@ def _test_type(ex: Executor, *args: Var, **kwargs: Var) -> Result:
 def split(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> bool:
     """Go on with one call for each value of a bool among the arguments, if there is one."""
     for where, arg in (*enumerate(args), *kwargs.items()):
+        if type(arg.value) is bool and (size := free_size_in(ex, arg)) and not is_on_data(arg):
+            arg = on_data(arg.value, Node(operator.truth, (size,)))
+            args = [arg if at == where else other for at, other in enumerate(args)]
+            kwargs = {name: arg if name == where else other for name, other in kwargs.items()}
         if is_on_data(arg) and type(arg.value) is bool:
             given = sequences.make_tuple(list(args)), mappings.make_keywords(ex.trace, kwargs)
             ex.run(polyfills.call_both_ways, callee, literal(where), *given)

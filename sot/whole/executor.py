@@ -21,7 +21,7 @@ from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame
 from sot.executor.python import sequences
 from sot.executor.pytorch import modes
-from sot.executor.pytorch.tensor_table import Operation
+from sot.executor.pytorch.tensor_table import Operation, operation_of
 from sot.executor.table import Keywords, Result
 from sot.flags import Settings
 from sot.instructions import Program, decode
@@ -210,6 +210,9 @@ class WholeExecutor(OpcodeExecutor):
             if self.printing_to is not None and not trace.regions:
                 printing.flush(self)
             return result
+        if self.hints.branches_on_sizes and operation_of(callee.value):
+            if casts.split(self, callee, args, kwargs):
+                return None
         try:
             return super().call(callee, args, kwargs)
         except Break as stop:

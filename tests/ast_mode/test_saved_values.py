@@ -9,7 +9,7 @@ from torch import nn
 import dy2st
 from dy2st import InputSpec, WholeGraphError
 
-CONV, NORM = nn.Conv1d(4, 2, 3, stride=2, padding=1), nn.BatchNorm1d(4)
+CONV = nn.Conv1d(4, 2, 3, stride=2, padding=1)
 
 
 @pytest.fixture
@@ -51,22 +51,6 @@ def test_small_sizes(function, reloaded):
     torch.testing.assert_close(found, function(empty))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * x.squeeze().dim(),
-        lambda x: x * x.squeeze(0).shape[0],
-        lambda x: x.view(-1, 2, 2).squeeze(0)[..., 0, :],
-        NORM,
-    ],
-)
-def test_a_size_of_one_that_would_be_wrong_raises(function, reloaded):
-    loaded = reloaded(function)
-    torch.testing.assert_close(loaded(x := torch.randn(2, 4)), function(x))
-    with pytest.raises((RuntimeError, AssertionError), match="size"):
-        loaded(x[:1])
-
-
 def flattens_carefully(x):
     if not x.is_contiguous():
         x = x.contiguous()
@@ -81,14 +65,84 @@ def writes_to_its_input(x):
     return x.mul_(2).contiguous().view(-1)
 
 
+def asks_in_a_loop(x):
+    total = x[0] * 0
+    for row in x:
+        total = total + (row if row.is_contiguous() else -row)
+    return total
+
+
+def layouts():
+    base = torch.arange(60.0)
+    yield from (base[:20].view(5, 4), base[:20].view(4, 5).t(), base[:40].view(5, 8)[:, ::2])
+    yield from (base[4:24].view(5, 4), base[:4].view(1, 4))
+
+
+@pytest.mark.parametrize("shape", [(None, 4), (5, 4)])
 @pytest.mark.parametrize(
-    "function", [flattens_carefully, writes_to_a_dense_copy, writes_to_its_input]
+    "function",
+    [
+        flattens_carefully,
+        writes_to_a_dense_copy,
+        writes_to_its_input,
+        asks_in_a_loop,
+        lambda x: x + 1 if x.is_contiguous() else x - 1,
+        lambda x: x.view(-1) if x.is_contiguous() else x.t().reshape(-1),
+        lambda x: x + 1 if (x * 2).t().is_contiguous() else x - 1,
+        lambda x: x + 1 if x.stride(-1) == 1 else x - 1,
+        lambda x: (x.stride(), x.storage_offset(), x.as_strided([2, 2], [1, 1])),
+    ],
 )
-def test_strided_inputs(function, reloaded):
-    loaded = reloaded(function)
-    for x in (torch.randn(5, 4), torch.randn(4, 5).t()):
-        ours, theirs = x.clone(), x.clone()
-        torch.testing.assert_close((loaded(ours), ours), (function(theirs), theirs))
+def test_strided_inputs(function, shape, reloaded):
+    loaded = reloaded(function, shape)
+    for ours, theirs in zip(layouts(), layouts(), strict=True):
+        if shape[0] in (None, len(ours)):
+            torch.testing.assert_close((loaded(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize("shape", [(None, 4), (5, 4)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.stride(0),
+        lambda x: x * x.is_contiguous(),
+        lambda x: x * x.t().contiguous().stride(1) * x.stride(0),
+        lambda x: (x + 1).as_strided([1, 2], (x + 1).stride()),
+        lambda x: x[0] if x.is_contiguous() else x,
+    ],
+)
+def test_other_strides_that_would_be_wrong_raise(function, shape, reloaded):
+    loaded = reloaded(function, shape)
+    for rows in [5] if shape[0] else [5, 2, 1]:
+        torch.testing.assert_close(loaded(x := torch.randn(rows, 4)), function(x))
+    with pytest.raises(RuntimeError, match="reads strides"):
+        loaded(torch.randn(4, 5).t())
+
+
+def writes_and_asks_in_a_branch(x):
+    if x.sum() > 0:
+        x *= x.stride(0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x if x.sum() > 0 else -x).stride(),
+        lambda x: (x if x.sum() > 0 else -x).as_strided([2], [1]),
+        writes_and_asks_in_a_branch,
+    ],
+)
+def test_the_strides_of_what_a_branch_copies_are_refused(function, reloaded):
+    with pytest.raises(WholeGraphError, match="relies on.* strides"):
+        reloaded(function)
+
+
+def test_a_conjugate_input_is_seen_as_one(reloaded):
+    def function(x):
+        return x * 2, int(x.is_conj()), int(torch.is_conj(x))
+
+    loaded, x = reloaded(function, dtype=torch.complex64), torch.randn(3, 4, dtype=torch.complex64)
+    torch.testing.assert_close([loaded(x), loaded(x.conj())], [function(x), function(x.conj())])
 
 
 def test_conjugates(reloaded):

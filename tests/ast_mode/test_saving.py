@@ -110,11 +110,11 @@ def test_a_test_of_a_free_size_is_a_branch_or_is_checked(path):
     dy2st.save(lambda x: x + 1 if len(x) == 1 else -x, path, BATCH)
     loaded = dy2st.load(path)
     torch.testing.assert_close(list(map(loaded, INPUTS[1:])), [-INPUTS[1], INPUTS[2] + 1])
-    dy2st.save(lambda x: x[0] if len(x) == 1 else -x, path, BATCH)
+    dy2st.save(lambda x: x[0] if len(x) == 9 else -x, path, BATCH)
     loaded = dy2st.load(path)
-    torch.testing.assert_close(loaded(INPUTS[1]), -INPUTS[1])
+    torch.testing.assert_close(list(map(loaded, INPUTS[:2])), [-INPUTS[0], -INPUTS[1]])
     with pytest.raises(RuntimeError, match="a test of a size"):
-        loaded(INPUTS[2])
+        loaded(torch.ones(9, 4))
 
 
 def test_constants_inside_branches_and_loops(path):
