@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from dy2st.saving.ranks import name_of
 from dy2st.saving.values import SYMBOLIC
+from sot.private_torch import exporter
 
 Sizes = dict[tuple[int, int], int]
 """By the position of an input tensor and a dimension."""
@@ -36,11 +37,10 @@ def accepts(program: ExportedProgram, sizes: Sizes) -> bool:
     free = free_sizes(program)
     if not free:
         return True
-    known = next(iter(free.values())).node.shape_env
     values = {size.node.expr: sizes[place] for place, size in free.items() if place in sizes}
     try:
-        for guard in known.guards:
-            if _evaluate(known.replace(guard.expr), bool, values) is False:
+        for guard in exporter.assumptions_about(next(iter(free.values()))):
+            if _evaluate(guard, bool, values) is False:
                 return False
         _run_checks(program.graph_module, [], values)
     except (ArithmeticError, RuntimeError, ValueError):

@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram, graph_signature
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
@@ -81,26 +81,25 @@ def _has_like_results(program: ExportedProgram, case: ExportedProgram) -> bool:
 def _join_guards(program: ExportedProgram, case: ExportedProgram, sizes: Sizes) -> None:
     """Each program's conditions on its inputs hold for the calls that it serves."""
     free = free_sizes(program)
-    test = " and ".join(dict.fromkeys(f"{_source(free[at])} == {n}" for at, n in sizes.items()))
-    program._guards_code = [
+    test = " and ".join(
+        dict.fromkeys(f"{exporter.source_of(free[at])} == {n}" for at, n in sizes.items())
+    )
+    guards = [
         *[f"({test}) or ({guard})" for guard in _take_guards(program)],
         *[f"not ({test}) or ({guard})" for guard in _take_guards(case)],
     ]
-
-
-def _source(size: SymInt) -> str:
-    """How a guard spells a free size."""
-    source = size.node.shape_env.var_to_sources[size.node.expr][0]
-    return str(source.name() if callable(source.name) else source.name)
+    exporter.set_guards(program, guards)
 
 
 def _take_guards(program: ExportedProgram) -> list[str]:
     """The guards, with the ranges of the sizes turned into more of them."""
-    guards, ranges = list(program._guards_code), program.range_constraints
+    guards, ranges = exporter.guards_of(program), program.range_constraints
     for size in free_sizes(program).values():
         if (bounds := ranges.get(size.node.expr)) is not None:
-            guards += [f"{_source(size)} >= {bounds.lower}"] * bool(bounds.lower > 2)
-            guards += [f"{_source(size)} <= {bounds.upper}"] * (float(bounds.upper) < math.inf)
+            guards += [f"{exporter.source_of(size)} >= {bounds.lower}"] * bool(bounds.lower > 2)
+            guards += [f"{exporter.source_of(size)} <= {bounds.upper}"] * (
+                float(bounds.upper) < math.inf
+            )
             ranges[size.node.expr] = type(bounds)(0, bounds.unknown_int().upper)
     return guards
 
@@ -197,7 +196,7 @@ def _body(
     test = _test(graph, [copies[node] for node in tensor_inputs(program)], sizes)
     if not is_small:
         test = _call(graph, torch.sym_not(test.meta["val"]), torch.sym_not, test)
-    _call(graph, None, aten._assert_scalar.default, test, _WRONG_BRANCH)
+    _call(graph, None, exporter.REQUIRE_NUMBER, test, _WRONG_BRANCH)
     for node in program.graph.nodes:
         if node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -138,23 +138,33 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def may_alias(op: Any) -> bool:
-    return any(result.alias_info is not None for result in op._schema.returns)
-
-
-def written_arguments(node: Node) -> list[Node]:
-    op: Any = node.target
-    given = dict(zip(argument_names(op), node.args, strict=False)) | node.kwargs
-    found: list[Node] = []
-    for argument in op._schema.arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            map_arg(given.get(argument.name), found.append)
-    return found
-
-
 def require(holds: torch.Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
 def is_fixed(size: Any) -> bool:
     return bool(size.node.expr.is_number)
+
+
+REQUIRE_NUMBER = torch.ops.aten._assert_scalar.default
+
+
+def guards_of(program: Any) -> list[str]:
+    """The conditions on a program's inputs, as source."""
+    return list(program._guards_code)
+
+
+def set_guards(program: Any, guards: list[str]) -> None:
+    program._guards_code = guards
+
+
+def source_of(size: Any) -> str:
+    """How a guard spells a free size."""
+    source = size.node.shape_env.var_to_sources[size.node.expr][0]
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def assumptions_about(size: Any) -> list[Any]:
+    """All that the export which made this free size has assumed, as sympy's expressions."""
+    known = size.node.shape_env
+    return [known.replace(guard.expr) for guard in known.guards]
