@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 from dy2st.ast_mode.convert import convert, convert_for_tracing
 from sot.backends import Backend
 from sot.ir import control
-from sot.runtime import Entry
 from sot.runtime.entry import code_and_owner
 from sot.runtime.segment import Segment
 from sot.trace.codegen import describe, generate
@@ -54,14 +53,6 @@ def whole_entry(
     backend: str | Backend | None, free_sizes: Mapping[str, Iterable[int]] | None
 ) -> WholeEntry:
     return WholeEntry(convert_for_tracing, backend, free_sizes)
-
-
-def segments_of(entry: Entry, function: Callable[..., Any]) -> list[Segment]:
-    """What is cached for this function and these options, in the order of tracing."""
-    wanted = entry._mark, id(code_and_owner(function)[0])
-    roots = [root for key, root in list(entry._roots.items()) if key[1:3] == wanted]
-    points = [point for root in roots for point in (root.start, *root.points.values())]
-    return [segment for point in points for segment in reversed(point.segments)]
 
 
 def segment_text(segments: list[Segment]) -> str:

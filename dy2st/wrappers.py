@@ -148,7 +148,7 @@ class StaticFunction(Traced):
 
     def _segments(self) -> list[Any]:
         entry = self._current_entry()
-        return _programs().segments_of(entry, self._function) if isinstance(entry, Entry) else []
+        return entry.segments_of(self._function) if isinstance(entry, Entry) else []
 
     def rollback(self) -> Function:
         """Stop tracing for good, and return the original callable."""

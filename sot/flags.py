@@ -55,9 +55,9 @@ class Flag(Generic[T]):
         text = os.environ.get(self.name, "").strip()
         return self._checked(text) if text else self.default
 
-    def guard(self, value: T | str) -> "Guard[T]":
+    def guard(self, value: T | str) -> "FlagGuard[T]":
         """Override the flag inside a `with` block, or during each call of a decorated function."""
-        return Guard(self, self._checked(value))
+        return FlagGuard(self, self._checked(value))
 
     def check(self) -> None:
         """Raise a ValueError that names the flag, if its value cannot be used."""
@@ -74,7 +74,7 @@ class Flag(Generic[T]):
             raise ValueError(f"{self.name} must be {self.accepts}, not {value!r}") from None
 
 
-class Guard(ContextDecorator, Generic[T]):
+class FlagGuard(ContextDecorator, Generic[T]):
     """A re-entrant context manager and decorator that gives a flag one value."""
 
     def __init__(self, flag: Flag[T], value: T) -> None:

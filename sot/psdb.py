@@ -8,7 +8,8 @@ from types import CodeType
 from typing import Any, TypeVar
 
 from sot.executor import Translation
-from sot.executor.table import Executor, native
+from sot.executor.base import Executor
+from sot.executor.table import native
 from sot.report import Record
 from sot.trace.signals import Break, Fallback, Stop
 from sot.trace.symbols import JOURNAL, Constant, Symbol

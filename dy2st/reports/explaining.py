@@ -1,9 +1,7 @@
 """`explain`: run a callable with a cache of its own, and report on it."""
 
-import contextlib
-import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, overload
 
 import torch
@@ -11,7 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 import sot
 from dy2st.reports.report import Report, cached_segments, gather
-from sot import report
 from sot.runtime import Traced, cache
 
 _CALLS_TO_SETTLE, _CALLS_TO_REPLAY = 3, 3
@@ -37,7 +34,7 @@ def explain(target: Callable[..., Any] | None = None) -> Report | Callable[..., 
 
 
 def _run(call: Callable[[], Any]) -> Report:
-    with _own_cache():
+    with cache.set_aside():
         with sot.enable_to_static_guard(False), _Counter() as counter:
             call()
         for _ in range(_CALLS_TO_SETTLE):
@@ -53,18 +50,6 @@ def _run(call: Callable[[], Any]) -> Report:
 
 def _captured() -> int:
     return sum(segment.size * segment.runs for segment in cached_segments() if segment.is_large)
-
-
-@contextlib.contextmanager
-def _own_cache() -> Iterator[None]:
-    roots, counters = dict(cache.roots), copy.copy(report.counters)
-    sot.OpcodeExecutorCache().clear()
-    try:
-        yield
-    finally:
-        cache.roots.clear()
-        cache.roots.update(roots)
-        report.reset(counters)
 
 
 class _Counter(TorchFunctionMode):

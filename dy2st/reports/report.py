@@ -133,10 +133,7 @@ def _plain(value: Any) -> Any:
 def cached_segments() -> dict[Segment, Place | None]:
     """Every cached segment in the order of tracing, with the function that it belongs to."""
     found = {
-        segment: root.start.shape.place
-        for root in cache.all_roots()
-        for point in (root.start, *root.points.values())
-        for segment in point.segments
+        segment: root.start.shape.place for root in cache.all_roots() for segment in root.segments()
     }
     return dict(sorted(found.items(), key=lambda item: item[0].serial))
 

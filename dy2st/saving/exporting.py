@@ -170,9 +170,9 @@ class _Program:
         recording = Recording(recording.arity, [], graph, [], recording.result)
         self._reasons_on_sizes = _keep_sizes_free(recording)
         self._fixed, self._skeleton = fixed, skeleton
-        self._variant = Variant(segment, recording, self._graph)
+        self._variant = Variant(recording, self._graph)
         # A first run, which stops at the graph, shows which other tensors it reads.
-        first, module = Variant(segment, recording, _stop), None
+        first, module = Variant(recording, _stop), None
         try:
             first.run(_call, *fixed, *examples)
         except _Inputs as stop:
@@ -183,7 +183,7 @@ class _Program:
                 if isinstance(value, Tensor) and not any(value is given for given in examples):
                     skeleton.adopt(value)
             self._reasons_on_sizes |= any(map(_reasons_on_sizes, ranks.all_nodes(module)))
-        self.outline = ranks.Outline.of(first.source.text if first.source else "", module)
+        self.outline = ranks.Outline.of(first.source.text, module)
         self.indifferent: set[int] = set()
 
     def __call__(self, *flat: Tensor) -> Any:

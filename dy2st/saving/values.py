@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sot.private_torch import exporter
 from sot.report import Place
-from sot.whole.errors import Refusal, WholeGraphError
+from sot.whole.errors import WholeGraphError, WholeRefusal
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -20,7 +20,7 @@ _TYPES = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 
 def unsaveable(what: str, place: Place | None = None) -> WholeGraphError:
-    refusal = Refusal("not-saveable", f"a .pt2 file cannot express {what}")
+    refusal = WholeRefusal("not-saveable", f"a .pt2 file cannot express {what}")
     refusal.place = place
     return refusal.error()
 

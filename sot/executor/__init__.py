@@ -14,14 +14,14 @@ from sot.executor.python import (  # noqa: F401
     operators,
 )
 from sot.executor.pytorch import autograd_calls  # noqa: F401
-from sot.executor.shapes import Shape, root_shape
+from sot.executor.shapes import StackShape, root_shape
 
 __all__ = [
     "Arrival",
     "Exit",
     "OpcodeExecutor",
     "Outcome",
-    "Shape",
+    "StackShape",
     "Traced",
     "Translation",
     "ignore_modules",

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.binding import make_frame
 from sot.executor.callees import Traced
 from sot.executor.python import polyfills
@@ -15,11 +16,10 @@ from sot.executor.python.attributes import ensure_applies
 from sot.executor.python.fields import field, lookup, mro_of, special
 from sot.executor.python.pure import NotPlain, fold_ufunc, is_from_numpy
 from sot.executor.pytorch import patches, tensor_attributes, tensors
-from sot.executor.pytorch.tensor_table import Operation, operation_of
+from sot.executor.pytorch.tensor_table import TensorOperation, operation_of
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
-    Executor,
     Handler,
     Keywords,
     Result,
@@ -110,7 +110,7 @@ def _takes_keywords(handler: Any, kwargs: Keywords) -> bool:
 
 
 def _operate(
-    ex: Executor, operation: Operation, callee: Var, args: Sequence[Var], kwargs: Keywords
+    ex: Executor, operation: TensorOperation, callee: Var, args: Sequence[Var], kwargs: Keywords
 ) -> Result:
     function = callee.value
     if isinstance(operation.target, str):

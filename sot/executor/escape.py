@@ -111,7 +111,7 @@ def is_exposed(trace: Trace, frames: list[Frame], iterator: Var) -> bool:
 def _belongs_to_adapter(holder: Var) -> bool:
     owner = holder.symbol.args[0] if holder.fresh and holder.symbol.form == "{0}.__dict__" else None
     cls = owner.args[1] if owner is not None and len(owner.args) == 2 else None
-    return isinstance(cls, Constant) and issubclass(cls.value, adapters.State)
+    return isinstance(cls, Constant) and issubclass(cls.value, adapters.AdapterState)
 
 
 class Realizer:

@@ -1,28 +1,20 @@
 """Raising in traced frames: context, traceback entries, and the search for a handler."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, TracebackType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NoReturn
 
-from sot.executor.frames import Adapter, Frame, Generator, is_tracer_file
+from sot.executor.base import Executor
+from sot.executor.frames import Adapter, Frame, Generator, Stub, is_tracer_file
 from sot.executor.python.sequences import append, make_list
-from sot.executor.table import Executor
-from sot.instructions import stub_code
 from sot.trace.finalizers import has_finalizer
 from sot.trace.signals import Finished
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, Var, literal
 
-Stub = Callable[..., Any]
-
 _CONTEXT: Any = vars(BaseException)["__context__"]
 _TRACEBACK: Any = vars(BaseException)["__traceback__"]
-
-
-def stub_of(frame: Frame) -> Stub:
-    """A function `stub(call, args, kwargs)` whose frame looks like this one."""
-    return FunctionType(stub_code(frame.program, max(frame.pc - 1, 0)), frame.globals.value)
 
 
 class _Locals(dict[str, Any]):
@@ -140,7 +132,7 @@ def unwind(ex: Executor, error: Var, is_new: bool) -> None:
 def _add_entry(trace: Trace, error: Var, frame: Frame) -> None:
     assert error.slots is not None
     kept = error.slots["locals", len(error.slots)] = error.slots["locals"] = make_list(trace, [])
-    trace.mutate(add_entry, error, literal(stub_of(frame)), kept)
+    trace.mutate(add_entry, error, literal(frame.stub()), kept)
 
 
 def _keep_locals(trace: Trace, error: Var, frame: Frame) -> None:

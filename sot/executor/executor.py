@@ -2,67 +2,31 @@
 
 import gc
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from sot.executor import calls, exceptions, exits, handlers, virtuals
+from sot.executor.base import BUDGET, Executor
 from sot.executor.binding import make_frame
 from sot.executor.exits import Arrival, Translation
-from sot.executor.frames import Frame, Mode, is_torch_file, is_tracer_file
+from sot.executor.frames import Mode
 from sot.executor.opcodes import STEPS
 from sot.executor.python import polyfills
-from sot.executor.pytorch import subclasses
-from sot.executor.pytorch.tensor_table import Operation as TensorOperation
-from sot.executor.shapes import Shape, Unpacker
+from sot.executor.shapes import StackShape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
-from sot.flags import Settings
-from sot.instructions import Op, polls
-from sot.report import Place, StrictModeError, note
-from sot.trace.finalizers import any_finalizer, has_finalizer, is_lasting
-from sot.trace.history import History
+from sot.instructions import Op
+from sot.report import StrictModeError
+from sot.trace.finalizers import any_finalizer
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
-from sot.trace.symbols import Node, Parameter, needs_no_graph
-from sot.trace.trace import Trace
-from sot.trace.values import SCALARS, Var, literal
-
-BUDGET = 100_000
-"""How many instructions may run without a tensor operation."""
-DEEPEST = 250
-LARGEST_UNROLLED = 20_000
-"""The number of tensor operations from which on a loop's turns are segments."""
-MOST_POLLS = 32
-"""The number of turns from which on a loop that waits for a flag reads it anew each time."""
+from sot.trace.values import Var, literal
 
 
-class OpcodeExecutor:
+class OpcodeExecutor(Executor):
     """Traces one segment. With `is_native`, it only hands the top frame to CPython."""
 
     steps: ClassVar = [STEPS[op] for op in Op]
 
-    def __init__(self, history: History, settings: Settings, is_native: bool = False) -> None:
-        subclasses.load()
-        self.trace: Trace = Trace(history, settings.allow_dynamic_shape, self._site)
-        self.settings = settings
-        self.is_native = is_native
-        self.is_reusable = True
-        self.frames: list[Frame] = []
-        self.arity = 0
-        self.inherited: set[int] = set()
-        """The ids of the values that crossed a break, which nothing else may hold."""
-        self.generators: dict[int, weakref.ref[Var]] = {}
-        self.abandoned: list[Frame] = []
-        """The frames of dropped generators that must be closed."""
-        self._has_finalizers = False
-        self._first_handlers: set[Hashable] = set()
-        self._steps = self._progressed = 0
-        self._limit = -1 if is_native else BUDGET
-        self._pending: Stop | None = None
-        self._turns: Counter[Hashable] = Counter()
-        self._activations: Counter[int] = Counter()
-
-    def translate(self, shape: Shape, arrival: Arrival, state: list[Any]) -> Translation:
+    def translate(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> Translation:
         """Run and record the segment. It takes the values over, and leaves `state` empty."""
         # A collection would run finalizers in the middle of an instruction.
         collecting = gc.isenabled()
@@ -79,7 +43,7 @@ class OpcodeExecutor:
             if collecting:
                 gc.enable()
 
-    def _run_to_end(self, shape: Shape, arrival: Arrival, state: list[Any]) -> Stop | Finished:
+    def _run_to_end(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> Stop | Finished:
         try:
             self._arrive(shape, arrival, state)
             self._run()
@@ -97,7 +61,7 @@ class OpcodeExecutor:
             stop.operation = Operation(literal(None), [], NO_KEYWORDS)
             return stop.after(True, error.with_traceback(None))
 
-    def _arrive(self, shape: Shape, arrival: Arrival, state: list[Any]) -> None:
+    def _arrive(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> None:
         self.arity = len(state)
         if not shape.names and not self.is_native:
             self.inherited, self._has_finalizers = set(map(id, state)), any_finalizer(state)
@@ -180,153 +144,9 @@ class OpcodeExecutor:
             self.run(polyfills.finalize, virtuals.revive(self.abandoned.pop()))
             self.frames[-1].mode = Mode.DISCARD
 
-    def turn(self, frame: Frame) -> None:
-        """Note a jump back to the head of a loop."""
-        trace, head = self.trace, frame.pc
-        if trace.doubts != frame.doubts and head not in frame.rolled:
-            frame.doubts, code = trace.doubts, id(frame.program.code)
-            if not frame.ordinal:
-                self._activations[code] += 1
-                frame.ordinal = self._activations[code]
-            site = code, frame.ordinal, head
-            self._turns[site] += 1
-            if trace.history.rolls(site):
-                frame.rolled |= {head}
-        frame.turns += 1
-        waits = frame.turns > MOST_POLLS and trace.graph.size and _awaits_flag(frame)
-        if waits or trace.graph.size > LARGEST_UNROLLED:
-            frame.rolled |= {head}
-        if head in frame.rolled and not self.is_native:
-            self._pending = Split("loop", "the number of turns of this loop is large or changes")
-            self._limit = -1
-        elif self._steps - max(self._progressed, frame.born) > BUDGET:
-            self._pending = Fallback("budget", "this loop runs long without a tensor operation")
-            self._limit = -1
-
-    def fault(self, error: Exception) -> Break:
-        """Turn an error in the executor's own code into a break. Raise any other again."""
-        entry = error.__traceback__
-        while entry is not None and entry.tb_next is not None:
-            entry = entry.tb_next
-        if isinstance(error, RecursionError):
-            self.is_reusable = False
-            return Break("depth", "the stack is too deep to trace")
-        ours = entry is not None and is_tracer_file(entry.tb_frame.f_code.co_filename)
-        if not ours or isinstance(error, StrictModeError):
-            raise error
-        assert entry is not None
-        where = f"{Path(entry.tb_frame.f_code.co_filename).name}:{entry.tb_lineno}"
-        record = note("fault", "executor", f"{error!r} at {where}", self.place())
-        if self.settings.strict:
-            raise StrictModeError(str(record)) from error
-        self.is_reusable = False
-        return Break("fault", "the tracer failed at this operation")
-
-    # What handlers use
-
     def call(self, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
         return calls.call(self, callee, args, kwargs)
 
     def run(self, polyfill: Callable[..., Any], *args: Var) -> Result:
-        """Go on in one of the tracer's own Python functions."""
         self.push(make_frame(self.trace, self.trace.constant(polyfill), args, NO_KEYWORDS))
         return None
-
-    def push(self, frame: Frame) -> None:
-        if len(self.frames) >= DEEPEST and not frame.trusted and frame.generator is None:
-            raise Break("depth", "calls are nested too deeply to trace")
-        if not frame.pc:
-            frame.born, frame.doubts = self._steps, self.trace.doubts
-        self.frames.append(frame)
-
-    def stop_at(self, stop: Break, pops: int, operation: Operation) -> NoReturn:
-        """End the segment with a break that runs the instruction's operation."""
-        if pops:
-            del self.frames[-1].stack[-pops:]
-        stop.operation = operation
-        raise stop
-
-    def drop(self, var: Var, successor: Var | None = None) -> None:
-        """A frame lets go of a value. One that crossed a break lives until the segment ends."""
-        is_inherited = type(var.symbol) is Parameter and bool(self.inherited)
-        if (is_inherited or var.fresh) and self._has_finalizers and has_finalizer(var.value):
-            self._pending = Split("finalizer", "an object that has a finalizer is dropped")
-            self._limit = -1
-        elif is_inherited and not var.known:
-            values = var.value, (successor or var).value
-            if not any(type(value) in SCALARS or is_lasting(value) for value in values):
-                self.trace.dropped.append(var.symbol)
-
-    def drop_locals(self, frame: Frame) -> None:
-        """A frame has ended, and its caller goes on."""
-        if self._has_finalizers:
-            held = {id(var.value) for other in self.frames for var in other.vars()}
-            for var in frame.slots:
-                if id(var.value) not in held and has_finalizer(var.value):
-                    self.drop(var)
-
-    def progress(self) -> None:
-        """Note a tensor operation."""
-        self._progressed = self._steps
-        if self._pending is None:
-            self._limit = self._steps + BUDGET
-
-    def may_catch(self) -> bool:
-        return any(f.current.handler is not None or f.generator is not None for f in self.frames)
-
-    def operate(
-        self, op: TensorOperation, function: Any, args: list[Any], kwargs: Any, written: list[Var]
-    ) -> Any:
-        """Run a tensor operation on the witnesses."""
-        return function(*args, **kwargs)
-
-    def keep_interruptible(self) -> None:
-        """An interrupt of a graph goes to the handlers of the segment's start."""
-        if not self._first_handlers.issuperset(handlers.for_interrupts(self.frames)):
-            raise Split("interrupt-handler", "this starts a block that handles interrupts")
-
-    def keep_failure_exact(self, op: TensorOperation) -> None:
-        """A graph that has written cannot restart, so no handler may wait for its failure."""
-        # No polyfill's handler catches an operator's error.
-        handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
-        if not self._has_plain_effects() or handled and self.trace.graph.wrote_outer:
-            reason = f"{op.name} can fail, and follows a write to an outer tensor"
-            raise Split("failure-after-write", reason)
-        if handled:
-            raise Break("failure-after-write", "a write to an outer tensor can fail half-way")
-
-    def note_lasting(self, node: Node) -> None:
-        """If the graph stops at this node or later, its writes stay, so the journal's must too."""
-        graph, effects = self.trace.graph, self.trace.effects
-        if effects != graph.early_effects and self._has_plain_effects():
-            if not handlers.runs_users_code(self.frames):
-                graph.early_effects = list(effects)
-                graph.pauses.append(node.order)
-
-    def _has_plain_effects(self) -> bool:
-        """Whether the journal so far could run without the graph's results."""
-        effects, known = self.trace.effects, self.trace.graph.early_effects
-        start = len(known) if effects[: len(known)] == known else 0
-        return all(map(needs_no_graph, effects[start:]))
-
-    def call_stack(self) -> tuple[exceptions.Stub, ...]:
-        return tuple([exceptions.stub_of(f) for f in reversed(self.frames) if not f.hidden])
-
-    def place(self) -> Place | None:
-        """The innermost line of the user's, or failing that of torch's."""
-        found = None
-        for frame in reversed(self.frames):
-            if not frame.hidden:
-                code = frame.program.code
-                if not is_torch_file(code.co_filename):
-                    return Place(code.co_filename, frame.current.line, code.co_qualname)
-                found = found or Place(code.co_filename, frame.current.line, code.co_qualname)
-        return found
-
-    def _site(self) -> Hashable:
-        return tuple([(id(frame.program.code), frame.pc) for frame in self.frames[-4:]])
-
-
-def _awaits_flag(frame: Frame) -> bool:
-    """torch's own loops test only their options, as an optimizer does for each parameter."""
-    return not is_torch_file(frame.program.code.co_filename) and polls(frame.program, frame.pc)

@@ -8,13 +8,13 @@ from typing import Any
 
 from sot import instructions
 from sot.executor import exceptions, virtuals
+from sot.executor.base import Executor
 from sot.executor.callers import Caller, caller_of
 from sot.executor.escape import Realizer, divide, reach, vars_of
-from sot.executor.exceptions import Stub
-from sot.executor.frames import Frame, Mode
+from sot.executor.frames import Frame, Mode, Stub
 from sot.executor.python.coincidences import guard_coincidences
-from sot.executor.shapes import Packer, Shape
-from sot.executor.table import NO_KEYWORDS, Executor
+from sot.executor.shapes import Packer, StackShape
+from sot.executor.table import NO_KEYWORDS
 from sot.report import Place
 from sot.trace.aliases import guard_distinct
 from sot.trace.codegen import Recording
@@ -41,7 +41,7 @@ class Arrival(IntEnum):
 class Exit:
     """What is the same each time that a segment stops short of the call's end."""
 
-    shape: Shape
+    shape: StackShape
     place: Place | None
     stubs: tuple[Stub, ...]
     """One for each of the user's frames, innermost first."""

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from types import FunctionType
 from typing import Any, ClassVar, Literal
 
 import torch
 
-from sot.instructions import Instruction, Op, Program
+from sot.instructions import Instruction, Op, Program, stub_code
 from sot.trace.values import Var
+
+Stub = Callable[..., Any]
 
 _TRACER = str(Path(__file__).parent.parent) + "/"
 _PRODUCT = (_TRACER, str(Path(__file__).parent.parent.with_name("dy2st")) + "/")
@@ -88,6 +91,10 @@ class Frame:
     def delegates(self) -> bool:
         """Whether it waits in a `yield from`."""
         return self.current.op is Op.YIELD_VALUE and bool(self.current.arg)
+
+    def stub(self) -> Stub:
+        """A function `stub(call, args, kwargs)` whose frame looks like this one."""
+        return FunctionType(stub_code(self.program, max(self.pc - 1, 0)), self.globals.value)
 
     def vars(self) -> list[Var]:
         handled = [] if self.handled is None else [self.handled]
@@ -169,7 +176,7 @@ class Adapter:
 
 
 @dataclass(slots=True)
-class View:
+class DictView:
     """The keys, values or items of a dict."""
 
     PARTS: ClassVar[tuple[str, ...]] = ("keys", "values", "items")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sot.executor import exceptions, virtuals
+from sot.executor.base import Executor
 from sot.executor.binding import make_function
 from sot.executor.frames import Frame, Generator, Mode
 from sot.executor.python import fields, mappings, polyfills
@@ -19,7 +20,7 @@ from sot.executor.python.expressions import compute
 from sot.executor.python.identity import boolean, is_done, is_none, same
 from sot.executor.python.iterators import direct_items
 from sot.executor.python.sequences import items_of, make_list, make_tuple
-from sot.executor.table import NO_KEYWORDS, Executor, Keywords, Result, unsupported
+from sot.executor.table import NO_KEYWORDS, Keywords, Result, unsupported
 from sot.instructions import GLOBALS, Apply, Op
 from sot.trace.signals import Break, Fallback, Finished, Operation, Raised
 from sot.trace.values import DONE, NONE, NULL, Var, literal

@@ -49,7 +49,7 @@ class FrameShape(NamedTuple):
     rolled: frozenset[int] = frozenset()
 
 
-class Shape(NamedTuple):
+class StackShape(NamedTuple):
     frames: tuple[FrameShape, ...]
     instances: tuple[tuple[tuple[str, Spec], ...], ...] = ()
     """The attributes of each carried instance. They come last, because they may form cycles."""
@@ -61,13 +61,13 @@ class Shape(NamedTuple):
 
 def root_shape(
     positional: int, keywords: tuple[str, ...], names: tuple[str, ...], place: Place | None
-) -> Shape:
+) -> StackShape:
     """The start of a call. Its state is the callable and then the arguments."""
     args = ("tuple", *range(1, positional + 1))
     kwargs = ("keywords", keywords, *range(positional + 1, positional + 1 + len(keywords)))
     program = decode(polyfills.enter.__code__)
     frame = FrameShape(program, Same(vars(polyfills)), 0, (0, args, kwargs))
-    return Shape((frame,), (), names, place)
+    return StackShape((frame,), (), names, place)
 
 
 class Packer:
@@ -81,13 +81,13 @@ class Packer:
         self._numbers: dict[int, int] = {}
         self._instances: list[Var] = []
 
-    def shape(self, frames: list[Frame]) -> Shape:
+    def shape(self, frames: list[Frame]) -> StackShape:
         shapes = tuple([self._frame(frame) for frame in frames])
         instances = []
         for instance in self._instances:  # grows meanwhile
             pairs = mappings.pairs_of(self.trace, children(instance)[0])
             instances.append(tuple([(key.value, self._pack(value)) for key, value in pairs]))
-        return Shape(shapes, tuple(instances))
+        return StackShape(shapes, tuple(instances))
 
     def _frame(self, frame: Frame) -> FrameShape:
         live = live_slots(frame.program, frame.pc)
@@ -150,7 +150,7 @@ class Unpacker:
         self._made: list[Var] = []
         self._instances: list[Var] = []
 
-    def frames(self, shape: Shape) -> list[Frame]:
+    def frames(self, shape: StackShape) -> list[Frame]:
         self._names = shape.names
         frames = [self._frame(frame) for frame in shape.frames]
         for instance, attributes in zip(self._instances, shape.instances):  # noqa: B905 (it grows)

@@ -6,15 +6,10 @@ after pushing a frame that will produce it. It may raise Break only before it ha
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from sot.trace.signals import Break
 from sot.trace.values import Var
-
-if TYPE_CHECKING:
-    from sot.executor.executor import OpcodeExecutor as Executor
-else:
-    Executor = Any
 
 Result = Var | None
 Keywords = dict[str, Var]

@@ -18,7 +18,7 @@ _RETURNS_BOOL = frozenset(
 )
 
 
-class Cursor:
+class CodeCursor:
     """A position in a code object, with what has been decoded before it."""
 
     def __init__(self, code: CodeType) -> None:

@@ -7,7 +7,7 @@ the instructions, and decoding is on the path of every first call.
 import dis
 from types import CodeType
 
-from sot.instructions.cursor import Cursor
+from sot.instructions.cursor import CodeCursor
 from sot.instructions.flow import JUMPS
 from sot.instructions.opcodes import Handler, Instruction, Op, Program
 from sot.instructions.rules import BY_OPCODE
@@ -38,7 +38,7 @@ def is_decoded(code: CodeType) -> bool:
 
 
 def _decode(code: CodeType) -> Program:
-    at = Cursor(code)
+    at = CodeCursor(code)
     index_at = _apply_rules(at)
     instructions = at.instructions
     for instruction in instructions:
@@ -49,7 +49,7 @@ def _decode(code: CodeType) -> Program:
     return Program(code, instructions, at.slot_names)
 
 
-def _apply_rules(at: Cursor) -> dict[int, int]:
+def _apply_rules(at: CodeCursor) -> dict[int, int]:
     """Fill `at.instructions`, and return the index that each opcode's offset stands for."""
     raw, instructions = at.raw, at.instructions
     index_at = {}

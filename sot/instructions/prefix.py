@@ -21,7 +21,7 @@ from sot.instructions.tables import (
     write_location_table,
 )
 
-State = Literal["created", "suspended", "running"]
+GeneratorState = Literal["created", "suspended", "running"]
 
 _PAYLOAD = ".frame"
 _SCRATCH_DEPTH = 2
@@ -54,7 +54,7 @@ class _Assembler:
 
 
 def build_resume_code(
-    program: Program, index: int, state: State, nulls: tuple[bool, ...]
+    program: Program, index: int, state: GeneratorState, nulls: tuple[bool, ...]
 ) -> CodeType:
     """Code that takes over at instruction `index`.
 
@@ -100,7 +100,7 @@ def build_resume_code(
 
 
 def _restore_frame(
-    out: _Assembler, program: Program, state: State, nulls: tuple[bool, ...]
+    out: _Assembler, program: Program, state: GeneratorState, nulls: tuple[bool, ...]
 ) -> None:
     code = program.code
     stack_start = 1 + len(program.slot_names) - len(code.co_freevars)

@@ -6,7 +6,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from sot.instructions.opcodes import Program
-from sot.instructions.prefix import State, build_resume_code
+from sot.instructions.prefix import GeneratorState, build_resume_code
 from sot.instructions.semantics import Sentinel
 
 NULL = Sentinel("NULL")
@@ -50,7 +50,7 @@ def resume_generator(
     slots: list[Any],
     stack: list[Any],
     handled: BaseException | None,
-    state: State,
+    state: GeneratorState,
     name: str,
     qualname: str,
 ) -> Generator[Any, Any, Any]:
@@ -74,7 +74,7 @@ def _make_function(
     slots: list[Any],
     stack: list[Any],
     handled: BaseException | None,
-    state: State,
+    state: GeneratorState,
 ) -> FunctionType:
     original = program.code
     own_slots = len(slots) - len(original.co_freevars)

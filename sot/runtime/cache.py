@@ -1,13 +1,14 @@
 """The cache: for each function a set of points, and for each point a list of segments."""
 
 import contextlib
+import copy
 import os
 import weakref
-from collections.abc import Hashable
-from typing import Any, Self
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, Self
 
 from sot import backends, report
-from sot.executor import Arrival, Exit, Shape
+from sot.executor import Arrival, Exit, StackShape
 from sot.flags import Settings
 from sot.runtime.segment import Segment
 from sot.trace.history import History
@@ -15,12 +16,13 @@ from sot.trace.values import is_global
 
 MOST_POINTS = 2048
 _MOST_FUNCTIONS = 4096
+_MOST_HANDOVERS = 8
 
 
 class Point:
     """A place in the whole stack of frames at which a segment starts."""
 
-    def __init__(self, shape: Shape, arrival: Arrival, exit: Exit | None = None) -> None:
+    def __init__(self, shape: StackShape, arrival: Arrival, exit: Exit | None = None) -> None:
         self.shape = shape
         self.arrival = arrival
         self.exit = exit
@@ -35,6 +37,16 @@ class Point:
         """Where an operation has raised while tracing."""
         self.tracer: dict[int, object] = {}
         """A claim on tracing, under the id of the process, so that a fork does not inherit it."""
+
+    def add(self, segment: Segment, most: int | None = None) -> None:
+        """With `most`, the segments that have waited longest make room."""
+        self.segments = [segment, *self.segments][:most]
+
+    def promote(self, segment: Segment) -> None:
+        self.segments = [segment, *[other for other in self.segments if other is not segment]]
+
+    def add_handover(self, segment: Segment) -> None:
+        self.handovers = [*self.handovers, segment][:_MOST_HANDOVERS]
 
     def claim(self) -> bool:
         ticket = object()
@@ -51,7 +63,7 @@ class Root:
 
     def __init__(
         self,
-        shape: Shape,
+        shape: StackShape,
         settings: Settings,
         backend: backends.Backend,
         keep: Any,
@@ -63,7 +75,12 @@ class Root:
         self.maker, self.is_shared = 0, False
         """The id of the first entry that came here, and whether another has."""
         self.start = Point(shape, Arrival.CONTINUE)
-        self.points: dict[tuple[Shape, Arrival], Point] = {}
+        self.points: dict[tuple[StackShape, Arrival], Point] = {}
+
+    def segments(self) -> list[Segment]:
+        """Point by point, and at each the least recently hit first."""
+        points = (self.start, *self.points.values())
+        return [segment for point in points for segment in reversed(point.segments)]
 
     def point_after(self, exit: Exit, arrival: Arrival) -> Point:
         point = self.points.get((exit.shape, arrival))
@@ -79,46 +96,71 @@ class Root:
         return point
 
 
-Table = dict[Any, Root]
+class RootKey(NamedTuple):
+    """One way of calling one function. A plain tuple of the same fields finds the same root."""
 
-roots: Table = {}
-"""What entries share."""
-
-
-class OwnTable(Table):
-    """The roots of an entry that has stopped sharing. They go when it does."""
-
-
-_own_tables: weakref.WeakValueDictionary[int, OwnTable] = weakref.WeakValueDictionary()
-_orphans: list[Hashable] = []
-"""The keys of methods whose class is gone."""
+    settings: Settings
+    mark: Hashable
+    """Entries with equal marks share their segments."""
+    code: int
+    owner: int
+    """The ids of the function's code and, for a method, of its instance's class."""
+    positional: int
+    keywords: tuple[str, ...]
 
 
-def own_table() -> Table:
-    table = OwnTable()
-    _own_tables[id(table)] = table
-    return table
+class Roots(dict[RootKey, Root]):
+    """What the entries share, or what one that has stopped sharing keeps until it goes."""
+
+    def __init__(self) -> None:
+        self._orphans: list[RootKey] = []
+        """The keys of methods whose class is gone."""
+        _tables[id(self)] = self
+
+    def remember(self, key: RootKey, root: Root, owner: type | None) -> Root:
+        """Add a root. If another thread was first, give that one."""
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self._orphans:
+                self.pop(self._orphans.pop(), None)
+        if len(self) >= _MOST_FUNCTIONS:
+            for oldest in list(self)[: _MOST_FUNCTIONS // 4]:
+                self.pop(oldest, None)
+        if owner is not None and not is_global(owner):
+            weakref.finalize(owner, self._orphans.append, key)
+        return self.setdefault(key, root)
+
+    def segments_of(self, mark: Hashable, code: object) -> list[Segment]:
+        """What is cached for one function, however it was called."""
+        roots = [r for key, r in list(self.items()) if key.code == id(code) and key.mark == mark]
+        return [segment for root in roots for segment in root.segments()]
 
 
-def remember(table: Table, key: Hashable, root: Root, owner: type | None) -> Root:
-    with contextlib.suppress(IndexError):  # Another thread may take the last one.
-        while _orphans:
-            roots.pop(_orphans.pop(), None)
-    if len(table) >= _MOST_FUNCTIONS:
-        for oldest in list(table)[: _MOST_FUNCTIONS // 4]:
-            table.pop(oldest, None)
-    if owner is not None and not is_global(owner):
-        weakref.finalize(owner, _orphans.append, key)
-    return table.setdefault(key, root)
+_tables: weakref.WeakValueDictionary[int, Roots] = weakref.WeakValueDictionary()
+shared = Roots()
 
 
 def all_roots() -> list[Root]:
-    return [root for table in (roots, *_own_tables.values()) for root in list(table.values())]
+    return [root for table in list(_tables.values()) for root in list(table.values())]
 
 
 def forget_all() -> None:
-    for table in (roots, *_own_tables.values()):
+    for table in list(_tables.values()):
         table.clear()
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Run a block on an empty cache and zeroed counters, and then put back what was there."""
+    kept = [(table, dict(table)) for table in list(_tables.values())]
+    counters = copy.copy(report.counters)
+    OpcodeExecutorCache().clear()
+    try:
+        yield
+    finally:
+        for table, roots in kept:
+            table.clear()
+            table.update(roots)
+        report.reset(counters)
 
 
 class OpcodeExecutorCache:

@@ -2,43 +2,51 @@
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
 from sot import backends
 from sot.executor.pytorch import modes
+from sot.flags import Settings
 from sot.report import StrictModeError, note
 from sot.runtime.export import write_script
-
-if TYPE_CHECKING:
-    from sot.runtime.segment import Segment
+from sot.trace.graph import Graph
 
 Run = Callable[..., Any]
 
 
-def instrumented(segment: "Segment", run: Run, inputs: list[Any]) -> Run:
-    settings, module = segment.settings, segment.graph_module
-    assert module is not None
+class Subject(NamedTuple):
+    """A graph at its first hit."""
+
+    number: int
+    module: GraphModule
+    inputs: list[Any]
+    graph: Graph
+
+
+def instrumented(subject: Subject, run: Run, settings: Settings) -> Run:
+    number, module, inputs, _ = subject
     if settings.export is not None:
         try:
-            write_script(settings.export, segment.number, module, inputs)
+            write_script(settings.export, number, module, inputs)
         except (OSError, ValueError) as error:
-            reason = f"SOT_EXPORT cannot write graph {segment.number}: {error}"
+            reason = f"SOT_EXPORT cannot write graph {number}: {error}"
             raise StrictModeError(reason) from error
-    if any(segment.number in span for span in settings.forced_eager):
-        reason = f"SOT_FORCE_FALLBACK_SIR_IDS names graph {segment.number}"
+    if any(number in span for span in settings.forced_eager):
+        reason = f"SOT_FORCE_FALLBACK_SIR_IDS names graph {number}"
         note("refusal", "forced", reason, _place(module))
         return backends.resolve("eager")(module, inputs)
-    return _checked(segment, module, run, inputs) if settings.check else run
+    return _checked(subject, run) if settings.check else run
 
 
 def _place(module: GraphModule) -> Any:
     return next(filter(None, (node.meta.get("place") for node in module.graph.nodes)), None)
 
 
-def _checked(segment: "Segment", module: GraphModule, run: Run, first: list[Any]) -> Run:
+def _checked(subject: Subject, run: Run) -> Run:
+    number, module, first, graph = subject
     eager = backends.resolve("eager")(module, first)
     [outputs] = next(reversed(module.graph.nodes)).args
 
@@ -47,7 +55,7 @@ def _checked(segment: "Segment", module: GraphModule, run: Run, first: list[Any]
         generators = [value for value in inputs if isinstance(value, torch.Generator)]
         saved = [*modes.generator_states(()), *modes.save_generators(generators)]
         expected = eager(*copies)
-        for setter, args in reversed(segment.recording.graph.modes):
+        for setter, args in reversed(graph.modes):
             setter(*args)
         for generator, state in saved:
             generator.set_state(state)
@@ -56,7 +64,7 @@ def _checked(segment: "Segment", module: GraphModule, run: Run, first: list[Any]
         names += [f"input {position}, after the run," for position in range(len(inputs))]
         for name, one, other in zip(names, (*found, *inputs), (*expected, *copies), strict=True):
             if (difference := _difference(one, other)) is not None:
-                heading = f"SOT_CHECK: graph {segment.number} differs from eager: {name} is wrong."
+                heading = f"SOT_CHECK: graph {number} differs from eager: {name} is wrong."
                 raise StrictModeError(f"{heading}\n{difference}")
         return found
 

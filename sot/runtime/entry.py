@@ -13,8 +13,9 @@ from sot import backends, executor, instructions
 from sot.flags import SOT_TIERING, Settings, settings
 from sot.report import Place, counters
 from sot.runtime import cache
-from sot.runtime.cache import Root
+from sot.runtime.cache import Root, RootKey
 from sot.runtime.loop import Call
+from sot.runtime.segment import Segment
 
 Function = Callable[..., Any]
 _gettrace = sys.gettrace
@@ -33,8 +34,7 @@ class Entry:
         self._backend = None if backend is None else backends.resolve(backend)
         self._free_sizes = {name: tuple(dims) for name, dims in (free_sizes or {}).items()}
         self._mark: Hashable = (id(self._backend), *self._free_sizes.items())
-        """Entries with equal marks share their segments."""
-        self._roots = cache.roots
+        self._roots = cache.shared
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
@@ -44,18 +44,17 @@ class Entry:
             _gettrace() is not None and not flags.strict and SOT_TIERING.get()
         ):
             return function(*args, **kwargs)
-        kind = type(function)  # This is `code_and_owner`, written out to spare every hit a call.
+        kind = type(function)  # This is `_root_for`, written out to spare every hit two calls.
         inner = function.__func__ if kind is MethodType else function  # type: ignore[attr-defined]
         code = inner.__code__ if type(inner) is FunctionType else type(inner)
         owner = type(function.__self__) if kind is MethodType else None  # type: ignore[attr-defined]
-        key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
+        key: Any = (flags, self._mark, id(code), id(owner), len(args), (*kwargs,) if kwargs else ())
         root = self._roots.get(key)
         if root is None:
             if not instructions.SUPPORTED:
                 _warn_of_python()
                 return function(*args, **kwargs)
-            root = self._root(flags, code, owner, len(args), tuple(kwargs))
-            root = cache.remember(self._roots, key, root, owner)
+            root = self._root_for(flags, function, args, kwargs)
         segments = root.start.segments
         if len(segments) == 1 and segments[0].is_large:
             # The usual case, spared the bookkeeping.
@@ -79,11 +78,26 @@ class Entry:
             return self.call(function, args, kwargs)
         return function(*args, **kwargs)
 
+    def segments_of(self, function: Function) -> list[Segment]:
+        """What is cached for this function and this entry's options."""
+        return self._roots.segments_of(self._mark, code_and_owner(function)[0])
+
+    def _root_for(
+        self, flags: Settings, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Root:
+        code, owner = code_and_owner(function)
+        key = RootKey(flags, self._mark, id(code), id(owner), len(args), tuple(kwargs))
+        root = self._roots.get(key)
+        if root is None:
+            root = self._root(flags, code, owner, key.positional, key.keywords)
+            root = self._roots.remember(key, root, owner)
+        return root
+
     def _outgrow(self, root: Root) -> bool:
         """Stop sharing a cache that others have filled. Say whether this entry was sharing."""
-        if self._roots is not cache.roots or not root.is_shared:
+        if self._roots is not cache.shared or not root.is_shared:
             return False
-        self._roots = cache.own_table()
+        self._roots = cache.Roots()
         return True
 
     def _root(

@@ -2,9 +2,12 @@
 
 import builtins
 import sys
+from collections import OrderedDict, deque
 from typing import Any
 
 BUILTINS: dict[str, Any] = dict(vars(builtins))
+SCOPE: dict[str, Any] = {"__builtins__": BUILTINS, "deque": deque, "OrderedDict": OrderedDict}
+"""The globals that the spelling of any symbol may name."""
 _PACKAGES = ("sot.executor.", "sot.instructions.", "sot.runtime.", "sot.trace.")
 
 

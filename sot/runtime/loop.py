@@ -8,8 +8,9 @@ from sot.executor import Arrival, Exit, Outcome, exceptions
 from sot.executor.callers import call_under
 from sot.report import counters, note
 from sot.runtime.cache import Point, Root
+from sot.runtime.failures import RESTART, TOO_SMALL
 from sot.runtime.interrupts import is_interrupt
-from sot.runtime.segment import RESTART, TOO_SMALL, Segment
+from sot.runtime.segment import Segment
 from sot.runtime.translate import (
     hand_over,
     is_stack_nearly_full,
@@ -46,7 +47,7 @@ class Call:
             if type(outcome) is not int:
                 counters.hits += 1
                 if segment is not segments[0]:
-                    point.segments = [segment, *[s for s in point.segments if s is not segment]]
+                    point.promote(segment)
                 self.count(segment)
                 return outcome
             if outcome < 0:

@@ -7,7 +7,6 @@ same order. A form that has no code of its own is called as a Python function.
 import operator
 import re
 import sys
-from collections import OrderedDict, deque
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sot.runtime.isolation import BUILTINS
+from sot.runtime.isolation import SCOPE
 from sot.trace.codegen import Source
 from sot.trace.symbols import Constant, Guard, Parameter, Symbol, Tree
 from sot.trace.values import class_mro
@@ -60,7 +59,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _FIELDS = {"__code__": Code.CODE, "__globals__": Code.GLOBALS}
 _CALL = re.compile(r"\{\d+\}\((\{\d+\}(, \{\d+\})*)?\)")
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
-_SCOPE = {"__builtins__": BUILTINS, "deque": deque, "OrderedDict": OrderedDict}
 
 Operand = tuple[int, int]
 """Which group of registers, and the position in it."""
@@ -68,10 +66,10 @@ _CONSTANTS, _PARAMETERS, _RESULTS = range(3)
 
 
 def table_of(source: Source, arity: int) -> tuple[Any, ...]:
-    return _Table(source).finish(arity)
+    return _GuardTable(source).finish(arity)
 
 
-class _Table:
+class _GuardTable:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.constants: list[Any] = []
@@ -178,4 +176,4 @@ def _has_symbol(tree: Tree) -> bool:
 @cache
 def function_of(form: str, count: int) -> Callable[..., Any]:
     names = [f"a{index}" for index in range(count)]
-    return eval(f"lambda {', '.join(names)}: {form.format(*names)}", _SCOPE)
+    return eval(f"lambda {', '.join(names)}: {form.format(*names)}", SCOPE)

@@ -1,42 +1,24 @@
 """A cached segment. Its source is made when it is first looked up, its graph when first hit."""
 
-import linecache
-import math
-import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable
 from itertools import count
-from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
-from sot import backends, native, private_torch
-from sot.executor import Translation, exceptions
-from sot.executor.pytorch import modes
-from sot.flags import SOT_TIERING, IrMode, Settings
-from sot.ir.checks import CheckFailed
+from sot import backends
+from sot.executor import Translation
+from sot.flags import IrMode, Settings
 from sot.report import StrictModeError, counters, note
-from sot.runtime import debugging
-from sot.runtime.interrupts import is_interrupt
-from sot.runtime.isolation import BUILTINS
+from sot.runtime import debugging, linking
+from sot.runtime.failures import TOO_SMALL, Recovery, Unexpected
+from sot.runtime.linking import Run, Scope
 from sot.runtime.misses import explain_miss
-from sot.runtime.native_guards import table_of
 from sot.trace.codegen import Recording, Source, generate
 from sot.trace.graph import build_graph
 
-# A segment that does not finish returns an int: the line of the guard that failed, or one of these.
-CHECK_FAILED: Final = 0
-RESTART: Final = -1  # an operation raised; nothing has happened yet, so CPython can run the code
-TOO_SMALL: Final = -2  # the guards hold, and the call should run the original function
-
-# After this many runs, the native runtime takes over a segment's guards if it has this many.
-_HOT, _MANY_READS = 6, 40
-
 _LONGEST_WATCH = 10_000
-_NO_PROFILER = SimpleNamespace(_is_profiler_enabled=False)
-
-_numbers = count(1)
+_serials = count(1)
 
 
 class Segment:
@@ -47,7 +29,7 @@ class Segment:
         self.place = translation.place
         self.size = self.recording.graph.size
         self.is_large = self.size >= max(settings.min_graph_size, 1)
-        self.serial = next(_numbers)
+        self.serial = next(_serials)
         self.number = counters.graphs + 1
         """What reports and flags call its graph, if that is large."""
         self.exit = translation.outcome[0]
@@ -60,52 +42,80 @@ class Segment:
         self.skips: float = 0
         """How many more calls run the original function."""
         self.patience = 1
-        self.run: Callable[..., Any] = self._first_run
+        self.run: Run = self._first_run
         self.source: Source | None = None
-        self.graph_module: torch.fx.GraphModule | None = None
+        self._recovery = Recovery(self.recording.graph, self.place)
+
+    @property
+    def graph_module(self) -> GraphModule | None:
+        """None until the first hit."""
+        return self._recovery.module
+
+    def module_of(self, source: Source) -> GraphModule:
+        dynamic = self.recording.graph.dynamic
+        return build_graph(source.nodes, source.inputs, source.outputs, dynamic)
+
+    def why_missed(self, line: int, state: list[Any] | None = None) -> str:
+        symbol = None if self.source is None else self.source.lines.get(line)
+        if symbol is None:
+            return "a size inside the graph differs"
+        return explain_miss(symbol, state)
 
     def _first_run(self, *state: Any) -> Any:
-        verdict = (
-            [f"if this.skips: return {TOO_SMALL}"] if self.is_first and not self.is_large else []
-        )
-        source = generate(self.recording, verdict)
-        scope = {**source.constants, "deque": deque, "OrderedDict": OrderedDict, "this": self}
-        scope |= {"__builtins__": BUILTINS}
-        scope |= {"save_generators": modes.save_generators, "graph_failed": self._graph_failed}
-        scope |= {"failed_at": self._failed_at, "Unexpected": _Unexpected}
-        scope |= {"version": private_torch.version}
+        may_skip = self.is_first and not self.is_large
+        verdict = [f"if this.skips: return {TOO_SMALL}"] if may_skip else []
+        source = self.source = generate(self.recording, verdict)
+        scope = self._scope(source)
+        run = self.run = linking.link_in_tiers(source, self.recording.arity, scope, self._run_with)
+        return run(*state)
 
+    def _run_with(self, run: Run) -> None:
+        self.run = run
+
+    def _scope(self, source: Source) -> Scope:
         def first_hit(*inputs: Any) -> Any:
-            graph = self._build(source, list(inputs))
-            if self.is_large and self.graph_module is not None:
-                graph = self._watched(debugging.instrumented(self, graph, list(inputs)), scope)
-            scope["graph"] = graph
+            graph = scope["graph"] = self._graph(source, list(inputs), scope)
             return graph(*inputs)
 
         def labelled(*inputs: Any) -> Any:
             with torch.profiler.record_function(f"dy2st graph {self.number}"):
                 return scope["graph"](*inputs)
 
-        scope |= {"profiler": torch.autograd.profiler if self.is_large else _NO_PROFILER}
-        scope |= {"labelled": labelled}
+        scope = linking.scope_with(
+            this=self,
+            graph=first_hit,
+            graph_failed=self._recovery.graph_failed,
+            failed_at=self._recovery.failed_at,
+        )
+        if self.is_large:
+            scope.update(profiler=torch.autograd.profiler, labelled=labelled)
+        return scope
 
-        scope["graph"] = first_hit
-        self.source, function = source, self._define(source.text, scope)
-        runs = count()
+    def _graph(self, source: Source, inputs: list[Any], scope: Scope) -> Run:
+        try:
+            module = self._recovery.module = self.module_of(source)
+        except Exception as error:
+            self._fault("building the graph", error)
+            return _restart
+        if not self.is_large:
+            return _one_by_one(module, inputs)
+        counters.compiled += 1
+        run = self._build(module, inputs)
+        subject = debugging.Subject(self.number, module, inputs, self.recording.graph)
+        return self._watched(debugging.instrumented(subject, run, self.settings), scope)
 
-        def warming(*state: Any) -> Any:
-            is_hot = next(runs) >= _HOT or not SOT_TIERING.get()
-            if is_hot and (runtime := native.runtime()) is not None:
-                scope["guards"] = runtime.load_guards(table_of(source, self.recording.arity))
-                self.run = self._define(source.variant, scope)
-            elif native.loader.failed:
-                self.run = function
-            return function(*state)
+    def _build(self, module: GraphModule, inputs: list[Any]) -> Run:
+        try:
+            if self.recording.graph.is_distributed:
+                from sot.distributed import program  # slow to import
 
-        self.run = warming if len(source.reads) >= _MANY_READS else function
-        return function(*state)
+                return program.build(module, self.settings.ir_mode, self.backend)
+            return backends.build(module, inputs, self.settings.ir_mode, self.backend)
+        except Exception as error:
+            self._fault("the backend", error)
+        return _one_by_one(module, inputs)
 
-    def _watched(self, graph: Callable[..., Any], scope: dict[str, Any]) -> Callable[..., Any]:
+    def _watched(self, graph: Run, scope: Scope) -> Run:
         """Note for reports whether the graph replays, and then get out of its way."""
         runs = count()
 
@@ -119,92 +129,15 @@ class Segment:
 
         return watched
 
-    def _define(self, text: str, scope: dict[str, Any]) -> Any:
-        filename = f"<dy2st segment {next(_numbers)}>"
-        linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
-        weakref.finalize(self, linecache.cache.pop, filename, None)
-        exec(compile(text, filename, "exec"), scope)
-        return scope["segment"]
-
-    def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
-        parts = source.nodes, source.inputs, source.outputs, self.recording.graph.dynamic
-        try:
-            module = self.graph_module = build_graph(*parts)
-        except Exception as error:
-            self._fault("building the graph", error)
-            return _restart
-        if self.is_large:
-            counters.compiled += 1
-            try:
-                if self.recording.graph.is_distributed:
-                    from sot.distributed import program  # slow to import
-
-                    return program.build(module, self.settings.ir_mode, self.backend)
-                return backends.build(module, inputs, self.settings.ir_mode, self.backend)
-            except Exception as error:
-                self._fault("the backend", error)
-        return backends.build(module, inputs, IrMode.TORCH, backends.resolve("eager"))
-
     def _fault(self, culprit: str, error: Exception) -> None:
         record = note("fault", "backend", f"{culprit} raised {error!r}", self.place)
         if self.settings.strict:
             raise StrictModeError(str(record)) from error
 
-    def _lasting_failure(self, error: BaseException) -> dict[str, Any] | None:
-        """What is known of the node that raised, if the segment cannot start again. Else None."""
-        if isinstance(error, CheckFailed | _Unexpected):
-            return None
-        module = self.graph_module
-        node = None if module is None else backends.blame(error, module)
-        if node is None and module is not None:
-            node = next((n for n in module.graph.nodes if n.meta.get("stack")), None)
-        if node is not None and node.meta["stack"] or private_torch.has_saved_tensor_hooks():
-            return {"stack": (), "order": 0} if node is None else node.meta
-        return None
 
-    def _failed_at(self, error: BaseException, has_written: bool) -> int:
-        """The journal entries before this position must run although the graph has failed."""
-        if not is_interrupt(error):
-            reached = (self._lasting_failure(error) or {"order": 0})["order"]
-        elif self.graph_module is not None and (node := backends.blame(error, self.graph_module)):
-            reached = node.meta.get("order", 0)
-        else:  # Python handles a signal before a replay or after it.
-            reached = math.inf if has_written else 0
-        return max((pause for pause in self.recording.graph.pauses if pause <= reached), default=0)
-
-    def _graph_failed(self, error: BaseException, generators: Any) -> int:
-        """Called while `error` is being handled."""
-        for setter, args in reversed(self.recording.graph.modes):
-            setter(*args)
-        if is_interrupt(error) or isinstance(error, StrictModeError):
-            raise
-        failure = self._lasting_failure(error)
-        if failure is not None:
-            for setter, args in failure.get("modes", ()):
-                setter(*args)
-            exceptions.trim_traceback(error)
-            for stub in failure["stack"]:
-                exceptions.add_entry(error, stub)
-            raise
-        for generator, state in generators:
-            generator.set_state(state)
-        if isinstance(error, CheckFailed):
-            return CHECK_FAILED
-        if not isinstance(error, _Unexpected):
-            reason = f"the graph raised {type(error).__name__}, so CPython ran the code again"
-            note("retrace", "restart", reason, self.place)
-        return RESTART
-
-    def why_missed(self, line: int, state: list[Any] | None = None) -> str:
-        symbol = None if self.source is None else self.source.lines.get(line)
-        if symbol is None:
-            return "a size inside the graph differs"
-        return explain_miss(symbol, state)
-
-
-class _Unexpected(Exception):
-    """A condition went the other way, or the graph could not be built. CPython runs the code."""
+def _one_by_one(module: GraphModule, inputs: list[Any]) -> Run:
+    return backends.build(module, inputs, IrMode.TORCH, backends.resolve("eager"))
 
 
 def _restart(*inputs: Any) -> None:
-    raise _Unexpected
+    raise Unexpected

@@ -11,7 +11,6 @@ from sot.runtime.segment import Segment
 from sot.trace.history import History
 from sot.trace.signals import Fallback
 
-_MOST_HANDOVERS = 8
 _HEADROOM = 120
 """How many frames tracing may need."""
 
@@ -34,7 +33,7 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
     _report(root, translation)
     psdb.enforce(translation)
     if _is_worth_keeping(point, translation):
-        point.segments = [segment, *point.segments]
+        point.add(segment)
     return segment, translation.outcome
 
 
@@ -89,8 +88,8 @@ def _hand_over(root: Root, point: Point, state: list[Any]) -> Outcome:
             return outcome
     executor = OpcodeExecutor(History(), root.settings, is_native=True)
     translation = executor.translate(point.shape, point.arrival, state)
-    if translation.is_reusable and len(point.handovers) < _MOST_HANDOVERS:
-        point.handovers = [*point.handovers, Segment(translation, root.settings, root.backend)]
+    if translation.is_reusable:
+        point.add_handover(Segment(translation, root.settings, root.backend))
     return translation.outcome
 
 

@@ -45,7 +45,7 @@ class Recording:
     result: Tree
 
 
-@dataclass(slots=True)
+@dataclass
 class Source:
     text: str
     constants: dict[str, Any]
@@ -64,7 +64,7 @@ class Source:
 
 def generate(recording: Recording, after_guards: list[str]) -> Source:
     """The caller supplies `graph` and the other names that `_graph` writes."""
-    return _Writer(recording).write(after_guards)
+    return _SegmentWriter(recording).write(after_guards)
 
 
 def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
@@ -93,7 +93,7 @@ def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
     return sorted(reads, key=is_later)
 
 
-class _Writer:
+class _SegmentWriter:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.names: dict[Symbol, str] = {}

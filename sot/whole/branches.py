@@ -10,11 +10,12 @@ from sot.ir.control import Cond
 from sot.trace.symbols import Node
 from sot.trace.values import NONE, NULL, TENSORS, TRUE, Var
 from sot.whole import changes, markers, regions, sizes
-from sot.whole.changes import Entry
-from sot.whole.errors import Refusal
+from sot.whole.changes import DictItem
+from sot.whole.errors import WholeRefusal
 from sot.whole.kinds import Mismatch
 from sot.whole.merging import Merger
-from sot.whole.regions import Executor, Outline, Path, Raises
+from sot.whole.regions import Path, PathOutline, Raises
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import DEAD, is_on_data, now, on_data
 from sot.whole.table import PASS, whole
 from sot.whole.trace import RETURNED, SKIPPED
@@ -23,7 +24,7 @@ OPERANDS = 4
 """What a call of a marker with two arguments takes from the stack."""
 
 
-def test_of(ex: Executor, value: Var) -> Var | None:
+def test_of(ex: Rehearsal, value: Var) -> Var | None:
     """The truth of a tensor or of a number that depends on one. None for any other value."""
     if ex.trace.use(value) not in TENSORS and not is_on_data(value):
         size = free_size_in(ex, value)
@@ -34,7 +35,7 @@ def test_of(ex: Executor, value: Var) -> Var | None:
     return test if known is None else boolean(known)
 
 
-def free_size_in(ex: Executor, value: Var) -> Node | None:
+def free_size_in(ex: Rehearsal, value: Var) -> Node | None:
     """The node of a number that depends on a free size, if tests of those are to be branches."""
     if not ex.hints.branches_on_sizes or not value.symbolic:
         return None
@@ -43,19 +44,19 @@ def free_size_in(ex: Executor, value: Var) -> Node | None:
 
 
 @whole(markers.truth)
-def truth(ex: Executor, value: Var) -> Result:
+def truth(ex: Rehearsal, value: Var) -> Result:
     return ex.call(ex.trace.constant(operator.truth), [value], NO_KEYWORDS)
 
 
 @whole(markers.cond)
-def cond(ex: Executor, label: Var, value: Var) -> Result:
+def cond(ex: Rehearsal, label: Var, value: Var) -> Result:
     test = test_of(ex, value)
     if test is None:
         return truth(ex, value)
     return _fork(ex, label, test, {}) if is_on_data(test) else test
 
 
-def _short_circuit(ex: Executor, label: Var, value: Var, stops_on: bool) -> Var:
+def _short_circuit(ex: Rehearsal, label: Var, value: Var, stops_on: bool) -> Var:
     test = test_of(ex, value)
     if test is None:
         return value
@@ -67,17 +68,17 @@ def _short_circuit(ex: Executor, label: Var, value: Var, stops_on: bool) -> Var:
 
 
 @whole(markers.left_of_and)
-def _and(ex: Executor, label: Var, value: Var) -> Var:
+def _and(ex: Rehearsal, label: Var, value: Var) -> Var:
     return _short_circuit(ex, label, value, False)
 
 
 @whole(markers.left_of_or)
-def _or(ex: Executor, label: Var, value: Var) -> Var:
+def _or(ex: Rehearsal, label: Var, value: Var) -> Var:
     return _short_circuit(ex, label, value, True)
 
 
 @whole(markers.join)
-def _join(ex: Executor, label: Var, value: Var | None = None) -> Var:
+def _join(ex: Rehearsal, label: Var, value: Var | None = None) -> Var:
     frame = ex.frames[-1]
     given = ex.short_circuits.pop((frame, label.value), value)
     regions.arrive(ex, label.value, False, NULL if given is None else given)
@@ -85,7 +86,7 @@ def _join(ex: Executor, label: Var, value: Var | None = None) -> Var:
 
 
 @whole(vars(torch)["_check_with"])
-def _check(ex: Executor, error_type: Var, holds: Var, message: Var) -> Result:
+def _check(ex: Rehearsal, error_type: Var, holds: Var, message: Var) -> Result:
     """What torch's own assertions call. Its Python goes through code that is not traced."""
     if ex.trace.use(holds) is not bool or not is_on_data(holds) and not ex.trace.pin(holds):
         return PASS
@@ -94,11 +95,11 @@ def _check(ex: Executor, error_type: Var, holds: Var, message: Var) -> Result:
 
 
 @whole(markers.unset)
-def _unset(ex: Executor) -> Var:
+def _unset(ex: Rehearsal) -> Var:
     return DEAD
 
 
-def _jump(ex: Executor, how: int) -> Var:
+def _jump(ex: Rehearsal, how: int) -> Var:
     if ex.trace.regions and (region := ex.trace.regions[-1]).frame is ex.frames[-1]:
         region.jumped = max(region.jumped, how)
     return TRUE
@@ -108,7 +109,7 @@ whole(markers.skipping)(lambda ex: _jump(ex, SKIPPED))
 whole(markers.returning)(lambda ex: _jump(ex, RETURNED))
 
 
-def _fork(ex: Executor, label: Var, test: Var, operands: dict[bool, Var]) -> Var:
+def _fork(ex: Rehearsal, label: Var, test: Var, operands: dict[bool, Var]) -> Var:
     """`operands` has the value of an `and` or `or`, under the outcome that makes it the result."""
     frame, start, size = ex.frames[-1], now(), ex.trace.graph.size
 
@@ -143,7 +144,7 @@ def _join_operands(value: Var) -> int:
     return OPERANDS - (value is NULL)
 
 
-def _merge(ex: Executor, test: Var, start: int, first: Path, second: Path) -> Var:
+def _merge(ex: Rehearsal, test: Var, start: int, first: Path, second: Path) -> Var:
     """Add the node, and leave the frame at the join with every change merged."""
     trace, frame, paths = ex.trace, ex.frames[-1], (first, second)
     below = [path.stack[: -_join_operands(path.value)] for path in paths]
@@ -162,12 +163,12 @@ def _merge(ex: Executor, test: Var, start: int, first: Path, second: Path) -> Va
     try:
         result = merger.attempt(first.value, second.value)
     except Mismatch as mismatch:
-        raise Refusal(mismatch.code, f"this expression is {mismatch}") from None
+        raise WholeRefusal(mismatch.code, f"this expression is {mismatch}") from None
     carried = merger.carried
     if carried or first.nodes or second.nodes:
         outlines = (
-            Outline(first, (c.first for c in carried)),
-            Outline(second, (c.second for c in carried)),
+            PathOutline(first, (c.first for c in carried)),
+            PathOutline(second, (c.second for c in carried)),
         )
         captured = regions.in_order(outlines[0].reads | outlines[1].reads)
         if_true, if_false = (outline.body(captured, trace.graph.dynamic) for outline in outlines)
@@ -181,5 +182,5 @@ def _merge(ex: Executor, test: Var, start: int, first: Path, second: Path) -> Va
 
 def _added_keys(path: Path, other: Path) -> list[object]:
     """The entries that both paths add, in the order of the first."""
-    added = [key for key, c in path.changes.items() if type(c.target) is Entry and c.old is NULL]
+    added = [key for key, c in path.changes.items() if type(c.target) is DictItem and c.old is NULL]
     return sorted((key for key in added if key in other.changes), key=lambda key: key[0])  # type: ignore[index]

@@ -17,15 +17,15 @@ from sot.trace.trace import tree_of
 from sot.trace.values import SCALARS, TENSORS, Var, literal
 from sot.trees import map_leaves, tensors_in
 from sot.whole import polyfills
-from sot.whole.errors import OperatorFailed, Refusal
-from sot.whole.regions import Executor
+from sot.whole.errors import OperatorFailed, WholeRefusal
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import is_on_data, on_data
 from sot.whole.table import PASS, whole
 
 _NUMBERS = (int, float, bool)
 
 
-def read(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var | None:
+def read(ex: Rehearsal, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var | None:
     """Record a call that reads tensor values. None if it gives more than numbers or text."""
     trace = ex.trace
     modes.guard_ambient(trace)
@@ -50,7 +50,7 @@ def read(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -> 
     return _listing(ex, value, node)
 
 
-def _listing(ex: Executor, value: Any, node: Node) -> Var:
+def _listing(ex: Rehearsal, value: Any, node: Node) -> Var:
     if type(value) is not list:
         return on_data(value, node)
     items = [
@@ -60,7 +60,7 @@ def _listing(ex: Executor, value: Any, node: Node) -> Var:
 
 
 @whole(torch.Tensor.item, torch.Tensor.__bool__, float, int, family=True)
-def _value(function: Callable[..., Any], ex: Executor, *args: Var) -> Result:
+def _value(function: Callable[..., Any], ex: Rehearsal, *args: Var) -> Result:
     """A segment may put these reads off until its graph has run. A whole graph cannot."""
     if len(args) != 1 or ex.trace.use(args[0]) not in TENSORS:
         return PASS
@@ -68,7 +68,7 @@ def _value(function: Callable[..., Any], ex: Executor, *args: Var) -> Result:
 
 
 @whole(str, repr, family=True)
-def _text(function: Callable[..., Any], ex: Executor, *args: Var, **kwargs: Var) -> Result:
+def _text(function: Callable[..., Any], ex: Rehearsal, *args: Var, **kwargs: Var) -> Result:
     if len(args) != 1 or kwargs or ex.trace.use(args[0]) not in (list, tuple):
         return PASS
     try:
@@ -78,7 +78,7 @@ def _text(function: Callable[..., Any], ex: Executor, *args: Var, **kwargs: Var)
 
 
 @whole(range)
-def _range(ex: Executor, *args: Var) -> Result:
+def _range(ex: Rehearsal, *args: Var) -> Result:
     if not any(ex.trace.use(arg) in TENSORS for arg in args):
         return PASS
     index = ex.trace.constant(operator.index)
@@ -89,7 +89,9 @@ def _range(ex: Executor, *args: Var) -> Result:
 
 
 @whole(min, max, pow, operator.pow, operator.ipow, family=True)
-def _loosely_typed(function: Callable[..., Any], ex: Executor, *args: Var, **kwargs: Var) -> Result:
+def _loosely_typed(
+    function: Callable[..., Any], ex: Rehearsal, *args: Var, **kwargs: Var
+) -> Result:
     """The type of these results can depend on values, where no check could bring a new trace."""
     trace, chooses = ex.trace, function in (min, max)
     if chooses and len(args) == 1 and trace.use(args[0]) in (list, tuple):
@@ -126,14 +128,14 @@ def _loosely_typed(function: Callable[..., Any], ex: Executor, *args: Var, **kwa
 
 
 @whole(type, isinstance)
-def _test_type(ex: Executor, *args: Var, **kwargs: Var) -> Result:
+def _test_type(ex: Rehearsal, *args: Var, **kwargs: Var) -> Result:
     if args and not ex.frames[-1].trusted and ex.trace.is_loose(args[0].symbol):
         reason = "whether this number is an int or a float depends on tensor values"
-        raise Refusal("different-types", reason)
+        raise WholeRefusal("different-types", reason)
     return PASS
 
 
-def split(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> bool:
+def split(ex: Rehearsal, callee: Var, args: Sequence[Var], kwargs: Keywords) -> bool:
     """Go on with one call for each value of a bool among the arguments, if there is one."""
     for where, arg in (*enumerate(args), *kwargs.items()):
         if is_on_data(arg) and type(arg.value) is bool:
@@ -143,7 +145,7 @@ def split(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> b
     return False
 
 
-def tame(ex: Executor, args: Sequence[Var]) -> bool:
+def tame(ex: Rehearsal, args: Sequence[Var]) -> bool:
     """Prepare to repeat arithmetic that has raised. Say whether anything has changed.
 
     A number that comes from a tensor gets a harmless witness. Failing that, the others are pinned.

@@ -10,7 +10,7 @@ from sot.executor.table import kind_of
 from sot.trace.trace import Trace
 from sot.trace.values import NULL, Var
 from sot.whole import markers
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 from sot.whole.undo import spell, subscript
 
 
@@ -29,7 +29,7 @@ class Local:
 
 
 @dataclass(slots=True)
-class Entry:
+class DictItem:
     owner: Var
     key: Var
 
@@ -146,7 +146,7 @@ class Writes:
     def __init__(self) -> None:
         self.owners: set[int] = set()
         """The ids of the objects written."""
-        self._old: dict[Hashable, tuple[Entry | Member, Var]] = {}
+        self._old: dict[Hashable, tuple[DictItem | Member, Var]] = {}
         self._sequences: dict[int, _Sequence] = {}
 
     def note(self, trace: Trace, var: Var, key: Any) -> None:
@@ -157,12 +157,12 @@ class Writes:
         elif sequences.is_sequence(var):
             self._sequences.setdefault(owner, _Sequence(var)).note(trace, key is None)
         elif mappings.is_dict(var):
-            self._remember(trace, (owner, mappings.key_of(trace, key)[0]), Entry(var, key))
+            self._remember(trace, (owner, mappings.key_of(trace, key)[0]), DictItem(var, key))
         else:
             raise refusal(f"changing a {kind_of(var)}")
         self.owners.add(owner)
 
-    def _remember(self, trace: Trace, key: Hashable, target: Entry | Member) -> None:
+    def _remember(self, trace: Trace, key: Hashable, target: DictItem | Member) -> None:
         if key not in self._old:
             self._old[key] = target, target.read(trace)
 
@@ -180,5 +180,5 @@ class Writes:
         return changes
 
 
-def refusal(what: str) -> Refusal:
-    return Refusal("conditional-effect", f"{what} cannot depend on a tensor's value")
+def refusal(what: str) -> WholeRefusal:
+    return WholeRefusal("conditional-effect", f"{what} cannot depend on a tensor's value")

@@ -16,8 +16,8 @@ from sot.instructions import semantics
 from sot.trace.symbols import JOURNAL, Symbol
 from sot.trace.values import DONE, FALSE, TENSORS, Var, literal
 from sot.whole import branches, changes, growing, loops, markers, polyfills, regions
-from sot.whole.errors import Refusal
-from sot.whole.regions import Executor
+from sot.whole.errors import WholeRefusal
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import is_growing, is_older, is_on_data
 from sot.whole.table import PASS, whole
 
@@ -25,7 +25,7 @@ _ZERO, _ONE = literal(0), literal(1)
 _POSTPONED = literal(object())
 
 
-class Indexed(NamedTuple):
+class Indexable(NamedTuple):
     """What iterating gives, as a length and a function of the index."""
 
     length: Callable[[], Var]
@@ -37,7 +37,7 @@ class Counter:
     """The contents of the iterator of such a loop. Its cells make a loop carry its state."""
 
     label: int
-    source: Indexed
+    source: Indexable
     index: Var
     stopped: Var
 
@@ -45,7 +45,7 @@ class Counter:
         return []
 
 
-def _apply(ex: Executor, function: Callable[..., Any], *args: Var) -> Var:
+def _apply(ex: Rehearsal, function: Callable[..., Any], *args: Var) -> Var:
     result = ex.call(ex.trace.constant(function), args, NO_KEYWORDS)
     assert result is not None
     return result
@@ -60,7 +60,7 @@ def _is_postponed(var: Var) -> bool:
     )
 
 
-def _is_countable(ex: Executor, var: Var) -> bool:
+def _is_countable(ex: Rehearsal, var: Var) -> bool:
     kind = ex.trace.use(var)
     return (
         kind is range
@@ -71,44 +71,44 @@ def _is_countable(ex: Executor, var: Var) -> bool:
     )
 
 
-def _indexed(ex: Executor, var: Var) -> Indexed:
+def _indexed(ex: Rehearsal, var: Var) -> Indexable:
     trace = ex.trace
     if type(var.value) is range:
         first, stop, step = (fields.field(trace, var, name) for name in ("start", "stop", "step"))
         sign = literal(1 if trace.pin(step) > 0 else -1)
         span = compute(trace, operator.sub, compute(trace, operator.sub, stop, first), sign)
         length = compute(trace, operator.add, compute(trace, operator.floordiv, span, step), _ONE)
-        return Indexed(
+        return Indexable(
             lambda: length,
             lambda at: compute(trace, operator.add, first, compute(trace, operator.mul, at, step)),
         )
     if type(var.value) in TENSORS:
         rows = tensor_attributes.call(ex, "size", [var, _ZERO], NO_KEYWORDS)
-        return Indexed(lambda: rows, lambda at: _apply(ex, operator.getitem, var, at))
+        return Indexable(lambda: rows, lambda at: _apply(ex, operator.getitem, var, at))
     if is_growing(var):
-        return Indexed(lambda: growing.length(ex, var), lambda at: growing.item(ex, var, at))
+        return Indexable(lambda: growing.length(ex, var), lambda at: growing.item(ex, var, at))
     _, function, args, keywords = items_of(trace, var)
     given = [*items_of(trace, args), *(value for _, value in mappings.pairs_of(trace, keywords))]
     if function.value is enumerate:
         inner, offset = _indexed(ex, given[0]), [*given, _ZERO][1]
-        return Indexed(
+        return Indexable(
             inner.length,
             lambda at: make_tuple([compute(trace, operator.add, offset, at), inner.item(at)]),
         )
     parts = [_indexed(ex, arg) for arg in given]
-    return Indexed(
+    return Indexable(
         lambda: _apply(ex, min, *[part.length() for part in [*parts, parts[0]]]),
         lambda at: make_tuple([part.item(at) for part in parts]),
     )
 
 
-def _make_real(ex: Executor, function: Var, args: list[Var], kwargs: dict[str, Var]) -> Result:
+def _make_real(ex: Rehearsal, function: Var, args: list[Var], kwargs: dict[str, Var]) -> Result:
     given = make_tuple(args), mappings.make_keywords(ex.trace, kwargs)
     return ex.run(polyfills.call_postponed, _POSTPONED, function, *given)
 
 
 @whole(markers.counted)
-def _counted(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Result:
+def _counted(ex: Rehearsal, function: Var, /, *args: Var, **kwargs: Var) -> Result:
     trace = ex.trace
     trace.use(function)
     if function.value is enumerate and args and set(kwargs) <= {"start"}:
@@ -125,7 +125,7 @@ def _counted(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> Resul
 
 
 @whole(markers.for_loop)
-def _for_loop(ex: Executor, label: Var, iterable: Var, may_stop: Var = FALSE) -> Result:
+def _for_loop(ex: Rehearsal, label: Var, iterable: Var, may_stop: Var = FALSE) -> Result:
     trace, frame = ex.trace, ex.frames[-1]
     if not _is_countable(ex, iterable):
         return iterable
@@ -147,7 +147,7 @@ def _for_loop(ex: Executor, label: Var, iterable: Var, may_stop: Var = FALSE) ->
 
 
 @whole(markers.stops)
-def _stops(ex: Executor, label: Var, flag: Var) -> Result:
+def _stops(ex: Rehearsal, label: Var, flag: Var) -> Result:
     for var in ex.frames[-1].stack:
         if type(var.contents) is Counter and var.contents.label == label.value:
             fields.write_cell(ex.trace, var.contents.stopped, flag)
@@ -156,7 +156,7 @@ def _stops(ex: Executor, label: Var, flag: Var) -> Result:
 
 
 @whole(iter)
-def _iter(ex: Executor, iterable: Var, *more: Var) -> Result:
+def _iter(ex: Rehearsal, iterable: Var, *more: Var) -> Result:
     if type(iterable.contents) is Counter:
         return iterable
     if not more and _is_countable(ex, iterable):
@@ -167,7 +167,7 @@ def _iter(ex: Executor, iterable: Var, *more: Var) -> Result:
                 ex.convert(frame, is_needed=False)
             if is_on_data(length):
                 reason = "the number of these items depends on tensor values"
-                raise Refusal(
+                raise WholeRefusal(
                     "unconverted", reason + ", and only a for statement can go through them"
                 )
             if ex.trace.is_for_saving:
@@ -176,7 +176,7 @@ def _iter(ex: Executor, iterable: Var, *more: Var) -> Result:
 
 
 @whole(semantics.advance, next, vars(type(_ for _ in ()))["send"])
-def _advance(ex: Executor, iterator: Var, *more: Var) -> Result:
+def _advance(ex: Rehearsal, iterator: Var, *more: Var) -> Result:
     state = iterator.contents
     if type(state) is Counter:
         return _count(ex, state)
@@ -185,7 +185,7 @@ def _advance(ex: Executor, iterator: Var, *more: Var) -> Result:
     return PASS
 
 
-def _note_advance(ex: Executor, iterator: Var) -> None:
+def _note_advance(ex: Rehearsal, iterator: Var) -> None:
     """An iterator's position is not merged, so only one path may move it, and nothing later."""
     open_regions, state = ex.trace.regions, iterator.contents
     _, mover = ex.moved.get(id(iterator), (None, None))
@@ -197,7 +197,7 @@ def _note_advance(ex: Executor, iterator: Var) -> None:
         ex.moved[id(iterator)] = iterator, open_regions[-1]
 
 
-def _count(ex: Executor, counter: Counter) -> Var:
+def _count(ex: Rehearsal, counter: Counter) -> Var:
     trace, frame = ex.trace, ex.frames[-1]
 
     def read(cell: Var) -> Var:
@@ -227,7 +227,7 @@ def _count(ex: Executor, counter: Counter) -> Var:
     remedy = "unroll", ex.site_of(counter.label)
     try:
         is_rolled = loops.roll(ex, counter.label, test, enter)
-    except Refusal as refusal:
+    except WholeRefusal as refusal:
         ex.locate(refusal)
         if not is_on_data(length) and not ex.is_new(refusal.remedy):
             refusal.remedy = remedy

@@ -2,11 +2,12 @@
 
 import contextvars
 import dataclasses
+import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
@@ -16,15 +17,17 @@ from sot.executor import Translation, exceptions
 from sot.flags import SOT_TIERING, IrMode, Settings, settings
 from sot.ir import control
 from sot.report import counters, note
-from sot.runtime import cache
 from sot.runtime.cache import Root
 from sot.runtime.entry import Entry, code_and_owner
-from sot.runtime.segment import RESTART, Segment
-from sot.trace.codegen import Recording, Source
+from sot.runtime.failures import RESTART
+from sot.runtime.linking import Run, link, scope_with
+from sot.runtime.segment import Segment
+from sot.trace.codegen import Recording, generate
 from sot.trace.graph import Graph, build_graph
 from sot.trace.history import History
-from sot.whole.errors import OperatorFailed, Refusal, WholeGraphError
-from sot.whole.executor import Convert, Hints, WholeExecutor
+from sot.whole.errors import OperatorFailed, WholeGraphError, WholeRefusal
+from sot.whole.executor import WholeExecutor
+from sot.whole.rehearsal import Convert, Hints
 
 Function = Callable[..., Any]
 
@@ -44,45 +47,32 @@ class WholeSegment(Segment):
         self.changed = executor.changed + ["the printed output"] * executor.prints
         """The Python state that a call changes."""
 
-    def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
+    def _build(self, module: GraphModule, inputs: list[Any]) -> Run:
         splits = backends.is_ours(self.backend) or self.settings.ir_mode is not IrMode.TORCH
-        if not splits or not any(isinstance(n.target, control.HostNode) for n in source.nodes):
-            return super()._build(source, inputs)
-        counters.compiled += 1
-        self.graph_module = self.module_of(source)
-        return control.build(self.graph_module, self._compile)
-
-    def module_of(self, source: Source) -> GraphModule:
-        return build_graph(
-            source.nodes, source.inputs, source.outputs, self.recording.graph.dynamic
-        )
-
-    def _compile(self, module: GraphModule, inputs: list[Any]) -> control.Run:
-        try:
-            return backends.build(module, inputs, self.settings.ir_mode, self.backend)
-        except Exception as error:
-            self._fault("the backend", error)
-        return backends.resolve("eager")(module, inputs)
+        if splits and any(isinstance(n.target, control.HostNode) for n in module.graph.nodes):
+            return control.build(module, super()._build)
+        return super()._build(module, inputs)
 
     def serves(self, state: list[Any]) -> bool:
         """Whether the guards hold. Nothing runs."""
         guards = Recording(self.recording.arity, self.recording.checks, Graph(), [], (None, None))
-        return type(Variant(self, guards, print).run(*state)) is not int
+        return type(link(generate(guards, []), scope_with())(*state)) is not int
 
 
-class Variant(Segment):
-    """Runs part of a segment's recording, with `graph(module, inputs)` in place of a backend."""
+class Variant:
+    """Runs a recording with `graph(module, inputs)` in place of a backend. Its errors pass."""
 
-    def __init__(self, segment: Segment, recording: Recording, graph: Function) -> None:
-        vars(self).update(vars(segment))
-        self.recording, self.run, self._graph = recording, self._first_run, graph
+    def __init__(self, recording: Recording, graph: Function) -> None:
+        source = self.source = generate(recording, [])
+        module = functools.cache(
+            lambda: build_graph(source.nodes, source.inputs, source.outputs, True)
+        )
+        scope = scope_with(graph=lambda *inputs: graph(module(), list(inputs)), graph_failed=_raise)
+        self.run = link(source, scope)
 
-    def _build(self, source: Source, inputs: list[Any]) -> Callable[..., Any]:
-        module = build_graph(source.nodes, source.inputs, source.outputs, True)
-        return lambda *inputs: self._graph(module, list(inputs))
 
-    def _graph_failed(self, error: BaseException, generators: Any) -> int:
-        raise error
+def _raise(error: BaseException, generators: Any) -> NoReturn:
+    raise error
 
 
 class WholeEntry(Entry):
@@ -119,7 +109,7 @@ class WholeEntry(Entry):
             if type(outcome) is not int or outcome < 0:
                 counters.hits += 1
                 if segment is not point.segments[0]:
-                    point.segments = [segment, *[s for s in point.segments if s is not segment]]
+                    point.promote(segment)
                 break
         else:
             if segment is not None:
@@ -149,15 +139,9 @@ class WholeEntry(Entry):
     def _root_for(
         self, flags: Settings, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Root:
-        code, owner = code_and_owner(function)
-        key = (flags, self._mark, id(code), id(owner), len(args), *kwargs)
-        root = self._roots.get(key)
-        if root is None:
-            if not instructions.SUPPORTED:
-                raise WholeGraphError("dy2st does not know the bytecode of this Python.")
-            root = self._root(flags, code, owner, len(args), tuple(kwargs))
-            root = cache.remember(self._roots, key, root, owner)
-        return root
+        if not instructions.SUPPORTED:
+            raise WholeGraphError("dy2st does not know the bytecode of this Python.")
+        return super()._root_for(flags, function, args, kwargs)
 
     def segment_for(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -188,7 +172,7 @@ class WholeEntry(Entry):
         counters.translations += 1
         counters.graphs += segment.is_large
         # A whole graph cannot fall back, so the segment that has waited longest makes room.
-        point.segments = [segment, *point.segments][: root.settings.cache_size]
+        point.add(segment, root.settings.cache_size)
         return segment
 
     def _trace(self, root: Root, state: list[Any]) -> WholeSegment:
@@ -200,7 +184,7 @@ class WholeEntry(Entry):
             try:
                 translation = contextvars.copy_context().run(executor.rehearse, point.shape, state)
                 return WholeSegment(translation, root, executor)
-            except Refusal as refusal:
+            except WholeRefusal as refusal:
                 if executor.is_new(refusal.remedy) and len(tried) < _MOST_ATTEMPTS:
                     hints.remedies.add(refusal.remedy)
                     tried.add(refusal.remedy)

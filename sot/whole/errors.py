@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Hashable
 
 from sot.executor import exceptions
-from sot.executor.exceptions import Stub
+from sot.executor.frames import Stub
 from sot.report import Place
 
 _OUTSIDE = "Move it out of the function, or leave full_graph out to trace around it."
@@ -31,7 +31,7 @@ class WholeGraphError(RuntimeError):
     place: Place | None = None
 
 
-class Refusal(BaseException):
+class WholeRefusal(BaseException):
     """Ends a trace. If `remedy` is new to the `Hints`, the trace starts again with it."""
 
     def __init__(self, code: str, reason: str, remedy: Hashable = None) -> None:

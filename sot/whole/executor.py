@@ -6,90 +6,42 @@ Where a way around a refusal exists, it adds that to its hints, and the caller s
 
 import contextlib
 import operator
-import sys
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from types import CodeType
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from sot import private_torch
-from sot.executor import OpcodeExecutor, Shape
+from sot.executor import OpcodeExecutor, StackShape
 from sot.executor.escape import reach
 from sot.executor.exits import Arrival, Translation
 from sot.executor.frames import Frame
-from sot.executor.python import sequences
 from sot.executor.pytorch import modes
-from sot.executor.pytorch.tensor_table import Operation
+from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, Result
-from sot.flags import Settings
-from sot.instructions import Program, decode
-from sot.ir.control import HostNode
-from sot.report import Place
-from sot.trace.history import History
+from sot.instructions import Program
 from sot.trace.signals import Break, Finished, Stop
 from sot.trace.symbols import START, Constant, Node, Symbol
 from sot.trace.trace import values_of
 from sot.trace.values import NULL, SCALARS, TENSORS, TRUE, Var
 from sot.whole import casts, changes, counting, growing, printing, steps, witnesses  # noqa: F401
 from sot.whole.backups import Backup
-from sot.whole.errors import NoSource, Refusal
+from sot.whole.errors import WholeRefusal
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import is_growing
 from sot.whole.table import HANDLERS, PASS, whole
-from sot.whole.trace import Region, WholeTrace
+from sot.whole.trace import WholeTrace
 
-Convert = Callable[[CodeType, dict[str, Any]], CodeType]
 LARGEST = 200_000
 """The number of tensor operations from which on an unrolled loop is taken to be endless."""
 
 _HOST_READS = ("tensor-branch", "tensor-value")
 
 
-@dataclass
-class Hints:
-    """What earlier attempts at one function have learned."""
-
-    remedies: set[Hashable] = field(default_factory=set)
-    programs: dict[int, tuple[CodeType, Program]] = field(default_factory=dict)
-    """By the id of a code object: that object, and its converted form."""
-
-    is_for_saving: bool = False
-    branches_on_sizes: bool = False
-    """Whether a test of a free size is a `cond`, and not a guard or a check."""
-
-    def __contains__(self, remedy: Hashable) -> bool:
-        return remedy in self.remedies
-
-
-class WholeExecutor(OpcodeExecutor):
-    trace: WholeTrace
+class WholeExecutor(Rehearsal):
     steps = steps.wrap(OpcodeExecutor.steps)
 
-    def __init__(
-        self, history: History, settings: Settings, hints: Hints, convert: Convert
-    ) -> None:
-        super().__init__(history, settings)
-        self.trace = WholeTrace(history, settings.allow_dynamic_shape, self._site)
-        self.hints, self.trace.is_for_saving = hints, hints.is_for_saving
-        self.changed: list[str] = []
-        """The outer places that the call leaves changed."""
-        self.error: str | None = None
-        """What the call raises, if it does."""
-        self.short_circuits: dict[tuple[Frame, int], Var] = {}
-        """The value of an `and` or `or` whose test has been answered with a plain bool."""
-        self.peeled: set[tuple[Frame, int]] = set()
-        self.unrollable: list[Hashable] = []
-        """The remedies that would unroll the loops that have become nodes."""
-        self.moved: dict[int, tuple[Var, Region]] = {}
-        """The iterators that a region has advanced."""
-        self.printed = sequences.make_list(self.trace, [])
-        self.printing_to: Var | None = None
-        self.prints = False
-        self._convert = convert
-        self._draws = witnesses.Draws()
-
-    def rehearse(self, shape: Shape, state: list[Any]) -> Translation:
+    def rehearse(self, shape: StackShape, state: list[Any]) -> Translation:
         trace = self.trace
         with contextlib.ExitStack() as stack:
             if (
@@ -111,7 +63,7 @@ class WholeExecutor(OpcodeExecutor):
         _allow_restart(trace)
         return translation
 
-    def _run_to_end(self, shape: Shape, arrival: Arrival, state: list[Any]) -> Finished:
+    def _run_to_end(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> Finished:
         try:
             self._arrive(shape, arrival, state)
             self.go_on()
@@ -123,58 +75,14 @@ class WholeExecutor(OpcodeExecutor):
                 reach(self.trace, [end.result, *self.trace.written.values()])
             ):
                 reason = "the call goes through a set whose order it cannot know, and keeps the set"
-                raise Refusal("set-order", reason) from None
+                raise WholeRefusal("set-order", reason) from None
             end.__context__ = None
             return end.with_traceback(None)
-
-    def go_on(self) -> NoReturn:
-        try:
-            self._run()
-        except Stop as stop:
-            raise self._rewound(stop) from None
-        except Refusal as refusal:
-            self.locate(refusal)
-            raise
-
-    # Refusals
 
     def _rewound(self, stop: Stop) -> NoReturn:
         refusal = steps.refusal_for(self, stop)
         self.locate(refusal)
         raise refusal from None
-
-    def locate(self, refusal: Refusal) -> None:
-        if refusal.place is None:
-            refusal.stubs = self.call_stack()
-            frames = [frame for frame in self.frames if not frame.hidden]
-            own = [frame for frame in frames if not _is_library(frame.globals.value)] or frames
-            if own:
-                code = own[-1].program.code
-                refusal.place = Place(code.co_filename, own[-1].current.line, code.co_qualname)
-        if refusal.code == "growing-list" and self.unrollable and not self.is_new(refusal.remedy):
-            refusal.remedy = self.unrollable[-1]
-
-    def is_new(self, remedy: Hashable) -> bool:
-        return remedy is not None and remedy not in self.hints
-
-    def site_of(self, label: int) -> Hashable:
-        return self.frames[-1].program, label
-
-    def convert(self, frame: Frame, is_needed: bool) -> None:
-        """Start again with this frame's function converted, unless it is so already."""
-        code, programs = frame.program.code, self.hints.programs
-        if any(program is frame.program for _, program in programs.values()):
-            return
-        try:
-            programs[id(code)] = code, decode(self._convert(code, frame.globals.value))
-        except NoSource as error:
-            if is_needed:
-                reason = f"{code.co_qualname} branches on a tensor's value, but {error}"
-                raise Refusal("no-source", reason) from None
-        else:
-            raise Refusal(
-                "unconverted", f"{code.co_qualname} is not converted", ("convert", id(code))
-            )
 
     # What differs from tracing a segment
 
@@ -186,7 +94,7 @@ class WholeExecutor(OpcodeExecutor):
 
     def turn(self, frame: Frame) -> None:
         if self.trace.graph.size > LARGEST:
-            raise Refusal("too-deep", f"this loop unrolls to more than {LARGEST} operations")
+            raise WholeRefusal("too-deep", f"this loop unrolls to more than {LARGEST} operations")
 
     def drop(self, var: Var, successor: Var | None = None) -> None:
         """The caller holds every argument until the call ends."""
@@ -225,28 +133,22 @@ class WholeExecutor(OpcodeExecutor):
             raise
 
     def operate(
-        self, op: Operation, function: Any, values: list[Any], keywords: Any, written: list[Var]
+        self,
+        op: TensorOperation,
+        function: Any,
+        values: list[Any],
+        keywords: Any,
+        written: list[Var],
     ) -> Any:
         given = [*values, *keywords.values()]
         self._draws.keep(modes.save_generators([v for v in given if type(v) is torch.Generator]))
         return witnesses.operate(self.trace, op, function, [*values, keywords], written)
 
-    def keep_failure_exact(self, op: Operation) -> None:
+    def keep_failure_exact(self, op: TensorOperation) -> None:
         trace = self.trace
         is_handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
         if trace.effects or trace.regions or is_handled:
             trace.graph.needs_restart = True
-
-    def emit(self, node: Node) -> None:
-        """Add a node that runs on the host, and may fail."""
-        graph = self.trace.graph
-        if isinstance(node.target, HostNode):
-            node.target.place = self.place()
-        graph.nodes.append(node)
-        graph.size += 1
-        self.progress()
-        if graph.wrote_outer:
-            graph.needs_restart, node.stack = True, self.call_stack()
 
 
 @whole(torch.compiler.is_compiling)
@@ -263,11 +165,6 @@ def _handle(ex: WholeExecutor, handler: Any, args: Sequence[Var], kwargs: Keywor
     return PASS
 
 
-def _is_library(scope: dict[str, Any]) -> bool:
-    package = str(scope.get("__name__")).partition(".")[0]
-    return package == "torch" or package in sys.stdlib_module_names
-
-
 def _is_operand(var: Var) -> bool:
     return type(var.value) in TENSORS or type(var.value) in SCALARS
 
@@ -278,7 +175,7 @@ def _warm_up(ex: WholeExecutor, stop: Break, callee: Var, args: Any, kwargs: Key
     if ex.is_new(remedy):
         with contextlib.suppress(Exception):
             callee.value(*values_of(args), **{name: var.value for name, var in kwargs.items()})
-            raise Refusal(stop.code, stop.reason, remedy)
+            raise WholeRefusal(stop.code, stop.reason, remedy)
 
 
 def _switch_program(frame: Frame, new: Program) -> None:

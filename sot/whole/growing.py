@@ -17,9 +17,9 @@ from sot.trace.symbols import Node
 from sot.trace.trace import tree_of
 from sot.trace.values import NONE, Var, literal
 from sot.whole import kinds, markers
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 from sot.whole.kinds import Mismatch, TensorKind
-from sot.whole.regions import Executor
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import is_growing, is_run, on_data
 from sot.whole.table import PASS
 from sot.whole.trace import growing_refusal
@@ -34,7 +34,7 @@ _UNREAD = (
 )
 
 
-def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
+def call(ex: Rehearsal, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Result:
     """Make a call that has a growing list among its arguments, or return PASS."""
     function = callee.value
     is_first = bool(args) and is_growing(args[0])
@@ -46,7 +46,7 @@ def call(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords) -> Re
     try:
         result = _apply(ex, function, args, kwargs) if is_first or len(args) == 2 else None
     except Mismatch as mismatch:
-        raise Refusal(mismatch.code, f"an item of this list is {mismatch}") from None
+        raise WholeRefusal(mismatch.code, f"an item of this list is {mismatch}") from None
     if result is None:
         raise growing_refusal(getattr(function, "__name__", "this call").strip("_"))
     return result
@@ -56,7 +56,7 @@ def _among(function: Any, functions: Sequence[Any]) -> bool:
     return any(function is other for other in functions)
 
 
-def _apply(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var | None:
+def _apply(ex: Rehearsal, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var | None:
     trace, subject = ex.trace, args[0]
     if trace.use(subject) is not list:
         return None
@@ -80,17 +80,17 @@ def _apply(ex: Executor, function: Any, args: Sequence[Var], kwargs: Keywords) -
     return None
 
 
-def _items(ex: Executor, var: Var) -> list[Var]:
+def _items(ex: Rehearsal, var: Var) -> list[Var]:
     return list(sequences.items_of(ex.trace, var))
 
 
-def _extended(ex: Executor, target: Var, source: Var) -> Var:
+def _extended(ex: Rehearsal, target: Var, source: Var) -> Var:
     for each in _items(ex, source):
         sequences.append(ex.trace, target, each)
     return target
 
 
-def length(ex: Executor, var: Var) -> Var:
+def length(ex: Rehearsal, var: Var) -> Var:
     items = _items(ex, var)
     total = literal(sum(not is_run(each) for each in items))
     for run in filter(is_run, items):
@@ -98,7 +98,7 @@ def length(ex: Executor, var: Var) -> Var:
     return total
 
 
-def item(ex: Executor, var: Var, index: Var) -> Var:
+def item(ex: Rehearsal, var: Var, index: Var) -> Var:
     trace, items = ex.trace, _items(ex, var)
     if trace.settle(index):
         before = items[: index.value + 1] if index.value >= 0 else items[index.value :]
@@ -111,7 +111,7 @@ def item(ex: Executor, var: Var, index: Var) -> Var:
 
 
 def _join(
-    ex: Executor, function: Callable[..., Any], var: Var, rest: Sequence[Var], kwargs: Keywords
+    ex: Rehearsal, function: Callable[..., Any], var: Var, rest: Sequence[Var], kwargs: Keywords
 ) -> Var | None:
     """Join one item of the list's kind, and then give the node the whole list."""
     trace, items = ex.trace, _items(ex, var)

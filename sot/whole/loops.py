@@ -14,9 +14,10 @@ from sot.trace.trace import tree_of
 from sot.trace.values import FALSE, NULL, TRUE, Var
 from sot.whole import branches, markers, regions
 from sot.whole.changes import Change, Changes
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 from sot.whole.merging import Merger
-from sot.whole.regions import Executor, Outline, Path, Raises
+from sot.whole.regions import Path, PathOutline, Raises
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_on_data, now
 from sot.whole.table import whole
 
@@ -24,12 +25,12 @@ _MOST_PASSES = 12
 
 
 @whole(markers.while_loop)
-def _while_loop(ex: Executor, label: Var, value: Var) -> Result:
+def _while_loop(ex: Rehearsal, label: Var, value: Var) -> Result:
     frame, test = ex.frames[-1], branches.test_of(ex, value)
     if test is None and is_open(ex, label.value):
         test = branches.truth(ex, value)
         if test is None:
-            raise Refusal(
+            raise WholeRefusal(
                 "unconverted", "this test is a tensor on one turn and an object on another"
             )
     if test is None:
@@ -42,12 +43,12 @@ def _while_loop(ex: Executor, label: Var, value: Var) -> Result:
     return TRUE
 
 
-def is_open(ex: Executor, label: int) -> bool:
+def is_open(ex: Rehearsal, label: int) -> bool:
     frame = ex.frames[-1]
     return any(r.frame is frame and r.label == label and r.is_loop for r in ex.trace.regions)
 
 
-def roll(ex: Executor, label: int, test: Var, enter: Callable[[], None]) -> bool:
+def roll(ex: Rehearsal, label: int, test: Var, enter: Callable[[], None]) -> bool:
     """Make one node of the remaining turns. `enter` completes the running marker to start a turn.
 
     False means that one turn must first be traced as plain code.
@@ -60,13 +61,13 @@ def roll(ex: Executor, label: int, test: Var, enter: Callable[[], None]) -> bool
         regions.require(ex, test, True, otherwise)
         return False
     ex.peeled.discard((frame, label))
-    _Loop(ex, label, test, enter, peel).trace()
+    _LoopTracer(ex, label, test, enter, peel).trace()
     return True
 
 
-class _Loop:
+class _LoopTracer:
     def __init__(
-        self, ex: Executor, label: int, test: Var, enter: Callable[[], None], remedy: Hashable
+        self, ex: Rehearsal, label: int, test: Var, enter: Callable[[], None], remedy: Hashable
     ) -> None:
         self.ex, self.label, self.test, self.enter, self.remedy = ex, label, test, enter, remedy
         self.start = now()
@@ -90,7 +91,9 @@ class _Loop:
                 return self._emit(path, merged, merger)
             self.state = merged
             self.initial = {each.symbol: self._before(each.first) for each in merger.carried}
-        raise Refusal("different-types", "the types of this loop's variables change on every turn")
+        raise WholeRefusal(
+            "different-types", "the types of this loop's variables change on every turn"
+        )
 
     def _begin(self) -> None:
         for change in self.state.values():
@@ -125,7 +128,7 @@ class _Loop:
     def _emit(self, path: Path, merged: Changes, merger: Merger) -> None:
         trace, carried = self.ex.trace, merger.carried
         trace.settle(path.value)
-        outline = Outline(path, [tree_of(path.value), *(each.second for each in carried)])
+        outline = PathOutline(path, [tree_of(path.value), *(each.second for each in carried)])
         parameters = [each.first for each in carried]
         captured = regions.in_order(outline.reads.difference(parameters))
         body = outline.body([*parameters, *captured], trace.graph.dynamic)

@@ -6,20 +6,20 @@ from sot.executor.table import Result
 from sot.trace.symbols import JOURNAL, Constant, Symbol
 from sot.trace.values import FALSE, NONE, Var
 from sot.whole import changes, polyfills
-from sot.whole.regions import Executor
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import is_older, is_run
 from sot.whole.table import PASS, whole
 
 
 @whole(print)
-def _print(ex: Executor, *args: Var, **kwargs: Var) -> Result:
+def _print(ex: Rehearsal, *args: Var, **kwargs: Var) -> Result:
     if not set(kwargs) <= {"sep", "end", "file", "flush"}:
         return PASS
     return ex.call(ex.trace.constant(polyfills.print_later), args, kwargs)
 
 
 @whole(polyfills.emit)
-def _emit(ex: Executor, text: Var, file: Var = NONE, flush: Var = FALSE) -> Var:
+def _emit(ex: Rehearsal, text: Var, file: Var = NONE, flush: Var = FALSE) -> Var:
     trace = ex.trace
     if not trace.regions:
         _journal(ex, polyfills.emit, text.symbol, file.symbol, flush.symbol)
@@ -34,7 +34,7 @@ def _emit(ex: Executor, text: Var, file: Var = NONE, flush: Var = FALSE) -> Var:
     return NONE
 
 
-def flush(ex: Executor) -> None:
+def flush(ex: Rehearsal) -> None:
     """Journal what the regions that have just ended print."""
     file, items = ex.printing_to, ex.printed.contents.all
     assert file is not None
@@ -46,6 +46,6 @@ def flush(ex: Executor) -> None:
     ex.printing_to = None
 
 
-def _journal(ex: Executor, function: object, *args: Symbol) -> None:
+def _journal(ex: Rehearsal, function: object, *args: Symbol) -> None:
     ex.trace.effects.append(Symbol(JOURNAL, "{0}(*{1})", (Constant(function), args)))
     ex.prints = True

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,16 +19,12 @@ from sot.trace.symbols import GRAPH, START, Node, Symbol, Tree, symbols_in
 from sot.trace.values import NONE, NULL, Var
 from sot.whole import changes, markers
 from sot.whole.changes import Change, Changes, Local, Member
-from sot.whole.errors import OperatorFailed, Refusal
+from sot.whole.errors import OperatorFailed, WholeRefusal
 from sot.whole.kinds import Mismatch
 from sot.whole.merging import Carried, Merger
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_on_data, now
-from sot.whole.trace import RETURNED, Region
-
-if TYPE_CHECKING:
-    from sot.whole.executor import WholeExecutor as Executor
-else:
-    Executor = Any
+from sot.whole.trace import RETURNED, WholeRegion
 
 DEEPEST = 64
 """How many regions may be open at once."""
@@ -45,7 +41,7 @@ class Reached(BaseException):
 class Path:
     """What one way through a region does."""
 
-    region: Region
+    region: WholeRegion
     nodes: list[Node]
     changes: Changes
     value: Var
@@ -78,16 +74,16 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), *casting
 
 
-def follow(ex: Executor, label: int, is_loop: bool, begin: Callable[[], None]) -> Path | Raises:
+def follow(ex: Rehearsal, label: int, is_loop: bool, begin: Callable[[], None]) -> Path | Raises:
     """Trace from the running marker, which `begin` completes, to the end of its region."""
     trace, graph, frame = ex.trace, ex.trace.graph, ex.frames[-1]
     if len(trace.regions) >= DEEPEST:
         reason = "branches on tensor values nest without end, in a recursion or an unrolled loop"
-        raise Refusal("too-deep", reason)
+        raise WholeRefusal("too-deep", reason)
     snapshots = [_Snapshot(each) for each in ex.frames]
     outside = graph.nodes, trace.decided, len(trace.effects), _modes()
     graph.nodes, trace.decided, trace.has_diverged = [], dict(trace.decided), True
-    region = Region(frame, label, is_loop)
+    region = WholeRegion(frame, label, is_loop)
     trace.regions.append(region)
     end = _run(ex, begin)
     slots, pc, stack = list(frame.slots), frame.pc, list(frame.stack)
@@ -109,7 +105,7 @@ def follow(ex: Executor, label: int, is_loop: bool, begin: Callable[[], None]) -
     return Path(region, nodes, found, end, pc, stack)
 
 
-def _run(ex: Executor, begin: Callable[[], None]) -> Var | Raises:
+def _run(ex: Rehearsal, begin: Callable[[], None]) -> Var | Raises:
     modes, memo = ex.trace.graph.modes, ex.trace.memo
     switched, readings = len(modes), {key: var for key, var in memo.items() if _is_reading(key)}
     try:
@@ -135,12 +131,12 @@ def _is_reading(key: Any) -> bool:
     return type(key) is tuple and callable(key[0])
 
 
-def leaving_refusal() -> Refusal:
+def leaving_refusal() -> WholeRefusal:
     reason = "an exception or a yield leaves a branch or loop that depends on a tensor's value"
-    return Refusal("leaves-region", reason)
+    return WholeRefusal("leaves-region", reason)
 
 
-def arrive(ex: Executor, label: int, is_loop: bool, value: Var) -> None:
+def arrive(ex: Rehearsal, label: int, is_loop: bool, value: Var) -> None:
     """End the innermost region if this marker is its end."""
     regions, frame = ex.trace.regions, ex.frames[-1]
     for region in reversed(regions):
@@ -153,7 +149,7 @@ def finish_call(frame: Frame, operands: int, result: Var) -> None:
     frame.stack[len(frame.stack) - operands :] = [result]
 
 
-def decide(ex: Executor, test: Var, holds: bool) -> None:
+def decide(ex: Rehearsal, test: Var, holds: bool) -> None:
     """Note the outcome of a test on this path."""
     symbol = test.symbol
     while isinstance(symbol, Node) and symbol.target is operator.not_:
@@ -161,7 +157,7 @@ def decide(ex: Executor, test: Var, holds: bool) -> None:
     ex.trace.decided[symbol] = holds
 
 
-def decision(ex: Executor, test: Var) -> bool | None:
+def decision(ex: Rehearsal, test: Var) -> bool | None:
     symbol, inverted = test.symbol, False
     while isinstance(symbol, Node) and symbol.target is operator.not_:
         symbol, inverted = symbol.args[0], not inverted
@@ -169,7 +165,7 @@ def decision(ex: Executor, test: Var) -> bool | None:
     return None if known is None else known != inverted
 
 
-def require(ex: Executor, test: Var, holds: bool, otherwise: str) -> None:
+def require(ex: Rehearsal, test: Var, holds: bool, otherwise: str) -> None:
     """Go on as if the test had this outcome. A call in which it has not runs eagerly."""
     if not is_on_data(test) and ex.trace.pin(test) is holds:
         return
@@ -204,7 +200,7 @@ def _is_variable(target: Any) -> bool:
 
 
 def merge_change(
-    ex: Executor,
+    ex: Rehearsal,
     merger: Merger,
     target: Any,
     pc: int,
@@ -219,10 +215,10 @@ def merge_change(
         reason = f"{_name(ex, target)} is {mismatch}"
         if _is_variable(target):
             return Unusable(mismatch.code, reason, ex.place(), remedy).var()
-        raise Refusal(mismatch.code, reason, remedy) from None
+        raise WholeRefusal(mismatch.code, reason, remedy) from None
 
 
-def _name(ex: Executor, target: Any) -> str:
+def _name(ex: Rehearsal, target: Any) -> str:
     if type(target) is Member:
         for frame in ex.frames:
             for name, var in zip(frame.program.slot_names, frame.slots, strict=True):
@@ -234,7 +230,7 @@ def _name(ex: Executor, target: Any) -> str:
 # Making the node
 
 
-class Outline:
+class PathOutline:
     """The nodes that a path needs for its results, and what they read from before it."""
 
     def __init__(self, path: Path, results: Iterable[Tree]) -> None:
@@ -272,7 +268,7 @@ def in_order(symbols: Iterable[Symbol]) -> list[Symbol]:
 
 
 def emit_control(
-    ex: Executor, target: Control, operands: Sequence[Tree], carried: Sequence[Carried]
+    ex: Rehearsal, target: Control, operands: Sequence[Tree], carried: Sequence[Carried]
 ) -> None:
     """Add the node, and make the symbols of the merged values its results."""
     node = Node(target, tuple(operands))

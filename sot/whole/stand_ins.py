@@ -7,7 +7,7 @@ from typing import Any
 from sot.report import Place
 from sot.trace.symbols import JOURNAL, START, Constant, Node, Symbol
 from sot.trace.values import Items, Var
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 
 DEAD = Var(None, Constant(None), True, True)
 """What this path never reads. It merges with anything."""
@@ -27,9 +27,9 @@ class Unusable:
     def vars(self) -> list[Var]:
         return []
 
-    def refusal(self) -> Refusal:
+    def refusal(self) -> WholeRefusal:
         where = "" if self.place is None else f" (see line {self.place.line})"
-        return Refusal(self.code, self.reason + where, self.remedy)
+        return WholeRefusal(self.code, self.reason + where, self.remedy)
 
     def var(self) -> Var:
         var = Var(None, Symbol(JOURNAL, "None", (Constant(self),)), False)

@@ -13,12 +13,12 @@ from sot.trace.signals import Break, Stop
 from sot.trace.symbols import GRAPH, JOURNAL, Constant, Node, symbols_in
 from sot.trace.values import NONE, NULL, TENSORS
 from sot.whole import branches, markers, regions
-from sot.whole.errors import OperatorFailed, Refusal
-from sot.whole.regions import Executor
+from sot.whole.errors import OperatorFailed, WholeRefusal
+from sot.whole.rehearsal import Rehearsal
 from sot.whole.stand_ins import ABSENT, DEAD, Unusable, is_growing, is_on_data, on_data
 from sot.whole.trace import growing_refusal
 
-Look = Callable[[Executor, Frame, Any], None]
+Look = Callable[[Rehearsal, Frame, Any], None]
 _BEFORE: dict[Op, Look] = {}
 
 
@@ -43,7 +43,7 @@ def wrap(steps: Sequence[Step]) -> list[Step]:
 
 
 @_before(Op.JUMP_IF_TRUE, Op.JUMP_IF_FALSE)
-def _branch(ex: Executor, frame: Frame, target: int) -> None:
+def _branch(ex: Rehearsal, frame: Frame, target: int) -> None:
     test = frame.stack[-1]
     if not is_on_data(test):
         if branches.free_size_in(ex, test) is not None and not frame.hidden:
@@ -53,11 +53,11 @@ def _branch(ex: Executor, frame: Frame, target: int) -> None:
         frame.stack[-1] = boolean(known)
         return
     ex.convert(frame, is_needed=True)
-    raise Refusal("unconverted", "this kind of test cannot depend on a tensor's value")
+    raise WholeRefusal("unconverted", "this kind of test cannot depend on a tensor's value")
 
 
 @_before(Op.LOAD_FAST, Op.DELETE_FAST, Op.LOAD_DEREF)
-def _load(ex: Executor, frame: Frame, slot: int) -> None:
+def _load(ex: Rehearsal, frame: Frame, slot: int) -> None:
     var = frame.slots[slot]
     if not ex.hints.programs:
         return
@@ -77,46 +77,46 @@ def _load(ex: Executor, frame: Frame, slot: int) -> None:
 
 
 @_before(Op.IS)
-def _is(ex: Executor, frame: Frame, invert: bool) -> None:
+def _is(ex: Rehearsal, frame: Frame, invert: bool) -> None:
     trace, pair = ex.trace, frame.stack[-2:]
     if pair[0].symbol is pair[1].symbol or type(pair[0].value) is not type(pair[1].value):
         return
     if any(var.symbol in trace.merged or id(var.value) in trace.frozen for var in pair):
-        raise Refusal("data-dependent-value", "which object this is depends on tensor values")
+        raise WholeRefusal("data-dependent-value", "which object this is depends on tensor values")
 
 
 @_before(Op.LOAD_ATTR)
-def _attribute(ex: Executor, frame: Frame, name: str) -> None:
+def _attribute(ex: Rehearsal, frame: Frame, name: str) -> None:
     owner = frame.stack[-1]
     if name == "requires_grad" and ex.trace.doubts_grad and type(owner.value) in TENSORS:
         if owner.symbol.stage == GRAPH or owner.symbol in ex.trace.overwritten:
             reason = "whether this tensor requires grad may depend on tensor values"
-            raise Refusal("data-dependent-value", reason)
+            raise WholeRefusal("data-dependent-value", reason)
 
 
 @_before(Op.CALL_EX)
-def _call_unpacked(ex: Executor, frame: Frame, arg: None) -> None:
+def _call_unpacked(ex: Rehearsal, frame: Frame, arg: None) -> None:
     if ex.trace.runs and is_growing(frame.stack[-2]):
         raise growing_refusal("unpacking")
 
 
 @_before(Op.RETURN_VALUE, Op.YIELD_VALUE)
-def _leave(ex: Executor, frame: Frame, arg: Any) -> None:
+def _leave(ex: Rehearsal, frame: Frame, arg: Any) -> None:
     if any(region.frame is frame for region in ex.trace.regions):
         raise regions.leaving_refusal()
     if frame.stack[-1] is DEAD:
         frame.stack[-1] = NONE
 
 
-def refusal_for(ex: Executor, stop: Stop) -> Refusal:
+def refusal_for(ex: Rehearsal, stop: Stop) -> WholeRefusal:
     """What would end a segment ends the whole trace. The program's own errors are left to eager."""
     if stop.code == "error":
         raise OperatorFailed(f"an error at {ex.place()}: {stop.reason}")
     if stop.code == "not-traced" or stop.code == "unknown-call":
-        return Refusal("untraceable-call", stop.reason)
+        return WholeRefusal("untraceable-call", stop.reason)
     if isinstance(stop, Break) and stop.code == "tensor-value":
-        return Refusal("data-dependent-value", stop.reason)
-    return Refusal(stop.code, stop.reason)
+        return WholeRefusal("data-dependent-value", stop.reason)
+    return WholeRefusal(stop.code, stop.reason)
 
 
 def ensure_usable(recording: Recording) -> None:

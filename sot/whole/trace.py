@@ -23,7 +23,7 @@ from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Var
 from sot.whole import changes, sizes
 from sot.whole.changes import Writes
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 from sot.whole.stand_ins import Run, Unusable, is_older, now
 from sot.whole.undo import Undo
 
@@ -36,7 +36,7 @@ WENT_ON, SKIPPED, RETURNED = range(3)
 
 
 @dataclass(eq=False)
-class Region:
+class WholeRegion:
     """A branch, or a turn of a loop, that is being traced."""
 
     frame: Frame
@@ -70,7 +70,7 @@ class WholeTrace(Trace):
         self.graph = WholeGraph()
         self.is_for_saving = False
         self.undo = Undo()
-        self.regions: list[Region] = []
+        self.regions: list[WholeRegion] = []
         self.runs: set[Symbol] = set()
         self.frozen: dict[int, Var] = {}
         """Containers that a merge has copied, and the copies. A write would miss the other."""
@@ -132,7 +132,7 @@ class WholeTrace(Trace):
         symbols = Constant(function), *[arg.symbol for arg in args]
         return self.allocate((_ for _ in ()), call_form(len(args)), *symbols)
 
-    def _region_after(self, var: Var) -> Region | None:
+    def _region_after(self, var: Var) -> WholeRegion | None:
         """The open region, if the object is older than it."""
         if self.regions and is_older(var, self.regions[-1].start):
             return self.regions[-1]
@@ -141,7 +141,7 @@ class WholeTrace(Trace):
     def touch(self, var: Var, key: Any = None) -> None:
         if id(var.value) in self.frozen:
             reason = f"which {kind_of(var)} this writes to depends on a tensor's value"
-            raise Refusal("conditional-effect", reason)
+            raise WholeRefusal("conditional-effect", reason)
         if var.symbol.stage <= START:
             self.undo.note(var, key)
         if region := self._region_after(var):
@@ -199,7 +199,7 @@ class WholeTrace(Trace):
         self.unordered.clear()
 
 
-def growing_refusal(what: str) -> Refusal:
-    return Refusal(
+def growing_refusal(what: str) -> WholeRefusal:
+    return WholeRefusal(
         "growing-list", f"{what} cannot take a list whose length depends on tensor values"
     )

@@ -15,12 +15,12 @@ import torch
 from sot import private_torch
 from sot.executor.pytorch import modes
 from sot.executor.pytorch import tensor_table as table
-from sot.executor.pytorch.tensor_table import Operation
+from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.private_torch import FAKE_TENSOR_LOGGER
 from sot.trace.values import Var
 from sot.trees import map_leaves, tensors_in
 from sot.whole import changes
-from sot.whole.errors import OperatorFailed, Refusal
+from sot.whole.errors import OperatorFailed, WholeRefusal
 from sot.whole.stand_ins import is_older
 from sot.whole.trace import WholeTrace
 
@@ -49,7 +49,11 @@ class Draws:
 
 
 def operate(
-    trace: WholeTrace, op: Operation, function: Function, operands: list[Any], written: list[Var]
+    trace: WholeTrace,
+    op: TensorOperation,
+    function: Function,
+    operands: list[Any],
+    written: list[Var],
 ) -> Any:
     """`operands` are the positional arguments and then the dict of keywords."""
     *args, kwargs = operands
@@ -65,7 +69,7 @@ def operate(
             reason = (
                 f"{function} cannot run on shapes alone, and running it twice could have effects"
             )
-            raise Refusal("no-shape-rule", reason) from None
+            raise WholeRefusal("no-shape-rule", reason) from None
     reshapes = "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE
     if reshapes and trace.regions and any(is_older(v, trace.regions[-1].start) for v in written):
         raise changes.refusal("a change of a tensor's sizes or flags in place")
@@ -113,7 +117,7 @@ def _mapped(change: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[
     return map_leaves(change, args), {name: map_leaves(change, v) for name, v in kwargs.items()}
 
 
-def _run(trace: WholeTrace, op: Operation, function: Function, args: Any, kwargs: Any) -> Any:
+def _run(trace: WholeTrace, op: TensorOperation, function: Function, args: Any, kwargs: Any) -> Any:
     indexes = op.stem in table.INDEXING or op.stem in _SUBSCRIPTS
     attempts = [lambda: function(*args, **kwargs)]
     if indexes:
@@ -146,7 +150,7 @@ def _filled(value: Any) -> Any:
     return _copy(blank.requires_grad_(value.requires_grad))
 
 
-def _first_items(op: Operation, args: list[Any]) -> list[Any]:
+def _first_items(op: TensorOperation, args: list[Any]) -> list[Any]:
     """The same arguments, with every index zero."""
 
     def zero(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Imports point one way, and the tables in the docs match the source."""
 
 import ast
+import collections
+import graphlib
 import re
 from pathlib import Path
 
@@ -74,3 +76,26 @@ def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
     assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+
+
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    """An import counts wherever it stands: inside a function, or under `TYPE_CHECKING`."""
+    modules = {module_of(path): path for path in SOURCES}
+    order = graphlib.TopologicalSorter()
+    for module, path in modules.items():
+        used = {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        order.add(module, *used.intersection(modules))
+    order.prepare()  # Its CycleError names the files.
+
+
+def test_a_class_name_means_one_thing_above_the_back_end():
+    homes = collections.defaultdict(list)
+    for path in (path for path in SOURCES if path.parent.name not in (*BACK_END, "lowering")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(module_of(path))
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}

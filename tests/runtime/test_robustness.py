@@ -125,7 +125,7 @@ def test_the_size_of_a_trace_is_linear_in_the_layers():
         sot.OpcodeExecutorCache().clear()
         model = to_static(nn.Sequential(*[nn.Linear(2, 2) for _ in range(depth)]))
         model(torch.ones(2))
-        [root] = cache.roots.values()
+        [root] = cache.all_roots()
         return len(root.start.segments[0].recording.checks)
 
     small, middle, large = size(12), size(66), size(120)

@@ -3,7 +3,7 @@
 import ast
 
 from dy2st.ast_mode.passes import syntax
-from dy2st.ast_mode.passes.flags import Lowering
+from dy2st.ast_mode.passes.flags import JumpLowering
 from dy2st.ast_mode.passes.syntax import Block, Labels, assign, at, load, marker, negated
 from sot.whole import markers
 
@@ -42,7 +42,7 @@ class _Loops(syntax.Transformer):
         return self.visit_While(node)
 
 
-class _Jumps(Lowering):
+class _Jumps(JumpLowering):
     jumps = (ast.Break, ast.Continue)
     marker = staticmethod(markers.skipping)
 

@@ -8,7 +8,7 @@ from dy2st.ast_mode.passes import syntax
 from dy2st.ast_mode.passes.syntax import LOOPS, TRIES, Block, at
 
 
-class Lowering:
+class JumpLowering:
     """Lowers the jumps of one function or of one loop."""
 
     jumps: Any

@@ -3,7 +3,7 @@
 import ast
 
 from dy2st.ast_mode.passes import syntax
-from dy2st.ast_mode.passes.flags import Lowering
+from dy2st.ast_mode.passes.flags import JumpLowering
 from dy2st.ast_mode.passes.syntax import Block, Labels, assign, at, load, marker
 from sot.whole import markers
 
@@ -21,7 +21,7 @@ def run(function: ast.FunctionDef, labels: Labels) -> None:
     function.body = [*lowering.cancel(body[0]), *lowering.block(body), end]
 
 
-class _Returns(Lowering):
+class _Returns(JumpLowering):
     """In a loop, a `return` also becomes a `break`, which the next pass lowers."""
 
     jumps, flag = ast.Return, _RETURNED

@@ -13,7 +13,7 @@ from sot.instructions.semantics import DONE
 Function = Callable[..., Any]
 
 
-class State:
+class AdapterState:
     blank: Callable[[], Any]
 
     def advance(self) -> Any:
@@ -23,7 +23,7 @@ class State:
         raise NotImplementedError
 
 
-def adapt(state: State) -> Iterator[Any]:
+def adapt(state: AdapterState) -> Iterator[Any]:
     """The executor makes a virtual iterator of the state instead."""
     return state.real()
 
@@ -50,7 +50,7 @@ def _one_of_each(iterators: tuple[Iterator[Any], ...]) -> tuple[Any, ...]:
     return items
 
 
-class Enumerate(State):
+class Enumerate(AdapterState):
     blank: Any = staticmethod(lambda: enumerate(()))
 
     def __init__(self, iterable: Iterable[Any], count: int) -> None:
@@ -68,7 +68,7 @@ class Enumerate(State):
         return enumerate(_Unasked(self.source), self.count)
 
 
-class Zip(State):
+class Zip(AdapterState):
     blank = zip
 
     def __init__(self, strict: bool, *iterables: Iterable[Any]) -> None:
@@ -96,7 +96,7 @@ def _uneven(position: int, how: str) -> ValueError:
     return ValueError(f"zip() argument {position + 1} is {how} than argument{others}")
 
 
-class Map(State):
+class Map(AdapterState):
     blank: Any = staticmethod(lambda: map(len, ()))
 
     def __init__(self, function: Function, *iterables: Iterable[Any]) -> None:
@@ -115,7 +115,7 @@ class Map(State):
         return map(self.function, *map(_Unasked, self.sources))
 
 
-class Filter(State):
+class Filter(AdapterState):
     blank: Any = staticmethod(lambda: filter(None, ()))
 
     def __init__(self, test: Function | None, iterable: Iterable[Any]) -> None:
@@ -134,7 +134,7 @@ class Filter(State):
         return filter(self.test, _Unasked(self.source))
 
 
-class Chain(State):
+class Chain(AdapterState):
     blank = itertools.chain
 
     def __init__(self, iterables: Iterable[Any]) -> None:
@@ -162,7 +162,7 @@ class Chain(State):
         return itertools.chain.from_iterable(itertools.chain(begun, rest))
 
 
-class Slice(State):
+class Slice(AdapterState):
     blank: Any = staticmethod(lambda: itertools.islice((), 0))
 
     def __init__(self, iterable: Iterable[Any], skip: int, left: int | None, step: int) -> None:
@@ -190,7 +190,7 @@ class Slice(State):
         return itertools.islice(source, self.skip, self.left, self.step)
 
 
-class Count(State):
+class Count(AdapterState):
     blank = itertools.count
 
     def __init__(self, value: int, step: int) -> None:
@@ -205,7 +205,7 @@ class Count(State):
         return itertools.count(self.value, self.step)
 
 
-class Repeat(State):
+class Repeat(AdapterState):
     blank: Any = staticmethod(lambda: itertools.repeat(None))
 
     def __init__(self, value: Any, left: int | None) -> None:
@@ -222,7 +222,7 @@ class Repeat(State):
         return itertools.repeat(self.value, *(() if self.left is None else (self.left,)))
 
 
-class Product(State):
+class CartesianProduct(AdapterState):
     blank = itertools.product
 
     def __init__(self, *iterables: Iterable[Any]) -> None:
@@ -249,7 +249,7 @@ class Product(State):
         return product
 
 
-class Pairwise(State):
+class Pairwise(AdapterState):
     blank: Any = staticmethod(lambda: itertools.pairwise(()))
 
     def __init__(self, iterable: Iterable[Any]) -> None:
@@ -270,7 +270,7 @@ class Pairwise(State):
         return itertools.pairwise(rest)
 
 
-class Accumulate(State):
+class Accumulate(AdapterState):
     blank: Any = staticmethod(lambda: itertools.accumulate(()))
 
     def __init__(self, iterable: Iterable[Any], function: Function | None) -> None:
@@ -293,7 +293,7 @@ class Accumulate(State):
         return totals
 
 
-class Indexed(State):
+class Indexed(AdapterState):
     """The iterator over an object that has only `__getitem__`."""
 
     blank: Any = staticmethod(lambda: iter(_Empty()))
@@ -318,7 +318,7 @@ class Indexed(State):
         return iterator
 
 
-class Backwards(State):
+class Backwards(AdapterState):
     """`reversed` of an object that has only `__len__` and `__getitem__`."""
 
     blank: Any = staticmethod(lambda: reversed(()))

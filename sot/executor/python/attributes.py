@@ -8,6 +8,7 @@ import threading
 import types
 from typing import Any, NamedTuple
 
+from sot.executor.base import Executor
 from sot.executor.python import mappings, native_fields, polyfills
 from sot.executor.python.fields import (
     bind,
@@ -22,7 +23,7 @@ from sot.executor.python.fields import (
 )
 from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import item_at, make_tuple
-from sot.executor.table import NO_KEYWORDS, Executor, Result, kind_of, methods, unsupported
+from sot.executor.table import NO_KEYWORDS, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
 from sot.trace.signals import Abandon, Break
 from sot.trace.symbols import GRAPH, Constant

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from sot.executor.base import Executor
 from sot.executor.calls import call_special, is_python
 from sot.executor.python import adapters, attributes, mappings, polyfills
 from sot.executor.python.classes import is_class
@@ -21,7 +22,6 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch.tensor_table import operation_of
 from sot.executor.table import (
     HANDLERS,
-    Executor,
     Result,
     kind_of,
     methods,
@@ -348,7 +348,9 @@ def _sorted(ex: Executor, iterable: Var, *, key: Var = NONE, reverse: Var = FALS
     return ex.run(polyfills.sorted_list, _whole(ex.trace, iterable), key, reverse)
 
 
-def start_on(ex: Executor, kind: type[adapters.State], *args: Var, iterables: slice) -> Result:
+def start_on(
+    ex: Executor, kind: type[adapters.AdapterState], *args: Var, iterables: slice
+) -> Result:
     for iterable in args[iterables]:
         ex.trace.use(iterable)
         if not any(special(ex.trace, iterable, name) for name in ("__iter__", "__getitem__")):

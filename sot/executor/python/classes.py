@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from sot.executor.base import Executor
 from sot.executor.calls import is_python
 from sot.executor.python import attributes, mappings, polyfills
 from sot.executor.python.fields import instance_dict, lookup, mro_of, read_cell, special
@@ -16,7 +17,6 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
-    Executor,
     Result,
     kind_of,
     native,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.calls import is_python
 from sot.executor.python import polyfills, sequences
 from sot.executor.python.classes import allocate
@@ -23,14 +24,7 @@ from sot.executor.python.sequences import (
     make_list,
     make_tuple,
 )
-from sot.executor.table import (
-    Executor,
-    Result,
-    methods,
-    native,
-    native_family,
-    unsupported,
-)
+from sot.executor.table import Result, methods, native, native_family, unsupported
 from sot.instructions import semantics
 from sot.trace.signals import Break, Raised
 from sot.trace.trace import Trace

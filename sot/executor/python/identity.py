@@ -2,7 +2,8 @@
 
 import operator
 
-from sot.executor.table import Executor, native, unsupported
+from sot.executor.base import Executor
+from sot.executor.table import native, unsupported
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, JOURNAL, START, Parameter, Symbol

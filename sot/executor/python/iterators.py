@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from sot.executor import exceptions
+from sot.executor.base import Executor
 from sot.executor.calls import call_special, is_python
 from sot.executor.escape import is_exposed
-from sot.executor.frames import ITERATORS, Adapter, Cursor, Generator, Mode, View, Walk
+from sot.executor.frames import ITERATORS, Adapter, Cursor, DictView, Generator, Mode, Walk
 from sot.executor.python import adapters, mappings, polyfills, sequences
 from sot.executor.python.expressions import compute
 from sot.executor.python.fields import field, special
@@ -20,7 +21,6 @@ from sot.executor.python.sequences import item_at, items_of, length_of, make_lis
 from sot.executor.python.set_order import in_order
 from sot.executor.table import (
     MOST_ITEMS,
-    Executor,
     Result,
     kind_of,
     methods,
@@ -37,7 +37,7 @@ from sot.trace.trace import Trace
 from sot.trace.values import DONE, NONE, Var, literal
 
 _ZERO, _ONE = literal(0), literal(1)
-_VIEWS = [type(getattr(cls(), part)()) for cls in (dict, OrderedDict) for part in View.PARTS]
+_VIEWS = [type(getattr(cls(), part)()) for cls in (dict, OrderedDict) for part in DictView.PARTS]
 _PLAIN_ITERATION = {
     id(method)
     for method in methods((list, tuple, deque, dict, OrderedDict, set, frozenset), "__iter__")
@@ -49,7 +49,7 @@ def direct_items(trace: Trace, var: Var) -> list[Var] | None:
     kind = trace.use(var)
     if kind is list or kind is tuple or kind is torch.Size:
         return list(items_of(trace, var))
-    if isinstance(var.contents, View):
+    if isinstance(var.contents, DictView):
         mapping, part = var.contents.mapping, var.contents.part
         return [_part(trace, part, mapping, key) for key in mappings.keys_of(trace, mapping)]
     if kind is range or kind is str:
@@ -70,7 +70,11 @@ def direct_items(trace: Trace, var: Var) -> list[Var] | None:
 def ensure_iterable(trace: Trace, var: Var) -> None:
     """Break once for a whole iteration that would otherwise break at every item."""
     kind = trace.use(var)
-    if isinstance(var.contents, (*ITERATORS, View)) or kind in (str, range, types.MappingProxyType):
+    if isinstance(var.contents, (*ITERATORS, DictView)) or kind in (
+        str,
+        range,
+        types.MappingProxyType,
+    ):
         return
     method = special(trace, var, "__iter__") or special(trace, var, "__getitem__")
     if not is_python(method) and (method is None or id(method.value) not in _PLAIN_ITERATION):
@@ -104,7 +108,7 @@ def _reversed(ex: Executor, sequence: Var) -> Result:
     return call_special(ex, method, sequence)
 
 
-def start(ex: Executor, kind: type[adapters.State], *args: Var) -> Result:
+def start(ex: Executor, kind: type[adapters.AdapterState], *args: Var) -> Result:
     return ex.run(adapters.start, ex.trace.constant(kind), *args)
 
 
@@ -135,7 +139,7 @@ def _backwards(make: Callable[..., Any], ex: Executor, sequence: Var) -> Var:
 )
 def _walk(make: Any, ex: Executor, source: Var) -> Var:
     trace, container, part = ex.trace, source, "keys"
-    if isinstance(source.contents, View):
+    if isinstance(source.contents, DictView):
         container, part = source.contents.mapping, source.contents.part
     elif type(source.value) in _VIEWS:
         raise unsupported("a view of a dict that was made earlier")

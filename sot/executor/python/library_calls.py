@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from sot import private_torch
+from sot.executor.base import Executor
 from sot.executor.calls import C_METHODS
 from sot.executor.escape import vars_of
 from sot.executor.python import adapters, mappings, polyfills
@@ -28,7 +29,7 @@ from sot.executor.python.pure import pure
 from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch import modes
 from sot.executor.pytorch.tensor_guards import facts_of
-from sot.executor.table import Executor, Result, native, native_family, register, unsupported
+from sot.executor.table import Result, native, native_family, register, unsupported
 from sot.instructions import semantics
 from sot.trace.signals import Break
 from sot.trace.symbols import START, Constant, Symbol
@@ -296,7 +297,7 @@ def _accumulate(ex: Executor, iterable: Var, function: Var = NONE) -> Result:
 
 @native(itertools.product)
 def _product(ex: Executor, *iterables: Var) -> Result:
-    return start_on(ex, adapters.Product, *iterables, iterables=slice(None))
+    return start_on(ex, adapters.CartesianProduct, *iterables, iterables=slice(None))
 
 
 # Context variables

@@ -6,8 +6,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from sot.executor.base import Executor
 from sot.executor.calls import call_special
-from sot.executor.frames import View
+from sot.executor.frames import DictView
 from sot.executor.python import mappings, polyfills
 from sot.executor.python.fields import member, referent, set_member, special
 from sot.executor.python.identity import boolean, is_none
@@ -18,7 +19,6 @@ from sot.executor.python.sequences import make_tuple
 from sot.executor.python.set_order import note_members
 from sot.executor.table import (
     NO_KEYWORDS,
-    Executor,
     Keywords,
     Result,
     alias,
@@ -36,7 +36,7 @@ from sot.trace.values import NONE, TRUE, Entries, Var, literal
 
 Function = Callable[..., Any]
 _DICTS, _SETS = (dict, OrderedDict), (set, frozenset)
-_VIEWS = tuple(type(getattr({}, part)()) for part in View.PARTS)
+_VIEWS = tuple(type(getattr({}, part)()) for part in DictView.PARTS)
 _FACTORY = literal(vars(defaultdict)["default_factory"])
 
 
@@ -181,12 +181,12 @@ def _get(ex: Executor, mapping: Var, key: Var, default: Var = NONE) -> Var:
 def _view(method: Any, ex: Executor, mapping: Var) -> Var:
     _ensure_own(method, mapping)
     view = ex.trace.create(method, mapping)
-    view.contents = View(method.__name__, mapping)
+    view.contents = DictView(method.__name__, mapping)
     return view
 
 
 def _viewed(view: Var) -> Var:
-    if not isinstance(view.contents, View):
+    if not isinstance(view.contents, DictView):
         raise unsupported("a view of a dict that was made earlier")
     return view.contents.mapping
 
@@ -373,7 +373,7 @@ _THROUGH_PROXY |= {"__len__": len, "__iter__": iter}
 
 
 @native_family(
-    *methods(types.MappingProxyType, " ".join([*_THROUGH_PROXY, *View.PARTS, "get copy"]))
+    *methods(types.MappingProxyType, " ".join([*_THROUGH_PROXY, *DictView.PARTS, "get copy"]))
 )
 def _through_proxy(method: Any, ex: Executor, proxy: Var, *args: Var) -> Result:
     trace, name = ex.trace, method.__name__

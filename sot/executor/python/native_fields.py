@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.python.fields import (
     instance_dict,
     member,
@@ -18,7 +19,7 @@ from sot.executor.python.fields import (
 from sot.executor.python.identity import same
 from sot.executor.python.sequences import item_at
 from sot.executor.pytorch import tensor_attributes
-from sot.executor.table import Executor, kind_of, unsupported
+from sot.executor.table import kind_of, unsupported
 from sot.trace.symbols import Constant
 from sot.trace.values import (
     HEAP_TYPE,

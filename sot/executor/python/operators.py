@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.calls import C_METHODS, call_special, is_python
 from sot.executor.python import increments, mappings, polyfills, sequences
 from sot.executor.python.classes import inherits, is_class
@@ -24,7 +25,6 @@ from sot.executor.table import (
     HANDLERS,
     MOST_ITEMS,
     NO_KEYWORDS,
-    Executor,
     Result,
     alias,
     kind_of,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sot.executor.frames import View
+from sot.executor.frames import DictView
 from sot.executor.python import mappings
 from sot.executor.python.expressions import express, expression
 from sot.executor.python.fields import field
@@ -36,7 +36,7 @@ class NotPlain(Break):
     """The data holds something that could run the user's code, or that has an identity."""
 
 
-class Reader:
+class PlainReader:
     """Guards everything that a pure call can read of its arguments."""
 
     def __init__(self, trace: Trace, comparing: bool = False) -> None:
@@ -79,7 +79,7 @@ class Reader:
 
     def _parts(self, var: Var, kind: type) -> list[Var]:
         trace = self.trace
-        if isinstance(var.contents, View):
+        if isinstance(var.contents, DictView):
             mapping = var.contents.mapping
             if var.contents.part == "keys":
                 return mappings.keys_of(trace, mapping)
@@ -100,7 +100,7 @@ def pure(
     kwargs: Keywords = NO_KEYWORDS,
     comparing: bool = False,
 ) -> Var:
-    reader = Reader(trace, comparing)
+    reader = PlainReader(trace, comparing)
     trees = [reader.read(arg) for arg in (*args, *kwargs.values())]
     values = {name: value.value for name, value in kwargs.items()}
     try:
@@ -188,7 +188,7 @@ def fold_ufunc(trace: Trace, ufunc: Var, args: Sequence[Var]) -> Var:
 
 
 def is_plain(*args: Var) -> bool:
-    """Whether these hold only plain data. Unlike a `Reader`, this adds no guard."""
+    """Whether these hold only plain data. Unlike a `PlainReader`, this adds no guard."""
     return all(_is_plain(arg.value, 0) and not arg.virtual for arg in args)
 
 

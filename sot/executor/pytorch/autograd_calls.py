@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction, Function
 
 from sot import private_torch
+from sot.executor.base import Executor
 from sot.executor.frames import is_torch_file
 from sot.executor.python import mappings
 from sot.executor.python.fields import instance_dict, lookup
@@ -19,15 +20,7 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch import autograd_polyfills, gradients, modes, tensors
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
-from sot.executor.table import (
-    NO_KEYWORDS,
-    Executor,
-    Keywords,
-    Result,
-    native,
-    native_family,
-    unsupported,
-)
+from sot.executor.table import NO_KEYWORDS, Keywords, Result, native, native_family, unsupported
 from sot.instructions import Op, decode
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break

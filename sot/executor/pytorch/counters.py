@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sot.executor.python.expressions import compute
-from sot.executor.pytorch.tensor_table import Operation
+from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords
 from sot.private_torch import owns_storage
 from sot.trace.symbols import START, Constant, Node
@@ -33,7 +33,7 @@ def before_writes(written: list[Var]) -> None:
 
 
 def note_writes(
-    trace: Trace, op: Operation, args: Sequence[Var], kwargs: Keywords, written: list[Var]
+    trace: Trace, op: TensorOperation, args: Sequence[Var], kwargs: Keywords, written: list[Var]
 ) -> None:
     if op.custom:
         trace.memo["opaque write"] = True
@@ -46,7 +46,7 @@ def note_writes(
             var.contents.count = None if step is None else (start, added + step)
 
 
-def _increment(op: Operation, args: Sequence[Var], kwargs: Keywords) -> int | None:
+def _increment(op: TensorOperation, args: Sequence[Var], kwargs: Keywords) -> int | None:
     alpha = kwargs.get("alpha")
     if op.stem != "add" or len(args) != 2 or len(kwargs) > (alpha is not None):
         return None

@@ -9,7 +9,7 @@ import operator
 import torch
 
 from sot import private_torch
-from sot.executor.table import Executor
+from sot.executor.base import Executor
 from sot.instructions import Op, only_raises
 from sot.trace.graph import FIXED
 from sot.trace.signals import Split

@@ -13,6 +13,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
+from sot.executor.base import Executor
 from sot.executor.callees import never_trace
 from sot.executor.python.pure import pure
 from sot.executor.python.sequences import items_of
@@ -23,7 +24,6 @@ from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
-    Executor,
     Handler,
     Result,
     kind_of,

@@ -12,7 +12,7 @@ from sot.trace.trace import Trace
 from sot.trace.values import NONE, Var
 
 
-def checks_values(op: table.Operation, args: Sequence[Var], kwargs: Keywords) -> bool:
+def checks_values(op: table.TensorOperation, args: Sequence[Var], kwargs: Keywords) -> bool:
     """Whether it may raise for what a floating tensor holds."""
     if op.stem in ("norm", "linalg_norm", "linalg_matrix_norm"):
         return _needs_singular_values(op, args, kwargs)
@@ -22,7 +22,9 @@ def checks_values(op: table.Operation, args: Sequence[Var], kwargs: Keywords) ->
     return bool(table.VALUE_CHECKED.search(op.stem)) or "sorter" in kwargs
 
 
-def _needs_singular_values(op: table.Operation, args: Sequence[Var], kwargs: Keywords) -> bool:
+def _needs_singular_values(
+    op: table.TensorOperation, args: Sequence[Var], kwargs: Keywords
+) -> bool:
     order = args[1] if args[1:] else kwargs.get("ord") or kwargs.get("p", NONE)
     if type(order.value) is str:
         return order.value == "nuc"

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.executor.table import Executor, native, native_family, unsupported
+from sot.executor.base import Executor
+from sot.executor.table import native, native_family, unsupported
 from sot.trace.signals import Abandon
 from sot.trace.symbols import START, Constant, Node, Symbol, call_form
 from sot.trace.trace import Trace

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.python.expressions import express
 from sot.executor.python.sequences import items_of, make_like
 from sot.executor.pytorch import gradients, modes, tensors
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
-from sot.executor.table import Executor, Keywords, unsupported
+from sot.executor.table import Keywords, unsupported
 from sot.trace.graph import BY_DATA, FIXED
 from sot.trace.signals import Split
 from sot.trace.symbols import GRAPH, Node

@@ -110,7 +110,7 @@ _PYTHON_MODULES = {
 }
 
 
-class Operation(NamedTuple):
+class TensorOperation(NamedTuple):
     target: Callable[..., Any] | str
     """What the graph calls: a function, or the name of a method."""
     name: str
@@ -130,17 +130,17 @@ class Operation(NamedTuple):
         return hasattr(torch.Tensor, self.name) or type(self.target) is types.FunctionType
 
 
-def describe(target: Callable[..., Any] | str, name: str, **more: Any) -> Operation:
+def describe(target: Callable[..., Any] | str, name: str, **more: Any) -> TensorOperation:
     stem = name.strip("_") if name.startswith("__") else name.removesuffix("_")
     stem = stem.removeprefix("_foreach_")
     in_place = name.endswith("_") and not name.endswith("__") or stem == "setitem"
     if name.startswith("__i") and hasattr(int, f"__{stem[1:]}__") and stem != "imatmul":
         stem, in_place = stem[1:], True
-    return Operation(target, name, stem, in_place, **more)
+    return TensorOperation(target, name, stem, in_place, **more)
 
 
 @cache
-def _native_functions() -> dict[int, Operation]:
+def _native_functions() -> dict[int, TensorOperation]:
     found = {}
     for space in private_torch.FUNCTION_NAMESPACES:
         for name in dir(space):
@@ -153,10 +153,10 @@ def _native_functions() -> dict[int, Operation]:
     return found
 
 
-_python_functions: dict[types.FunctionType, Operation | None] = {}
+_python_functions: dict[types.FunctionType, TensorOperation | None] = {}
 
 
-def operation_of(function: Any) -> Operation | None:
+def operation_of(function: Any) -> TensorOperation | None:
     """The tensor operation that a callable is, if it is one."""
     kind = type(function)
     if kind is types.FunctionType:
@@ -174,7 +174,7 @@ def operation_of(function: Any) -> Operation | None:
     return _native_functions().get(id(function))
 
 
-def _python_operation(function: types.FunctionType) -> Operation | None:
+def _python_operation(function: types.FunctionType) -> TensorOperation | None:
     owners = (torch.Tensor, torch.nn.functional, torch.functional)
     for owner in owners:
         name = next((name for name, value in vars(owner).items() if value is function), None)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.executor import exceptions, handlers
+from sot.executor import handlers
+from sot.executor.base import Executor
 from sot.executor.python.fields import field
 from sot.executor.python.pure import NotPlain, as_int, from_numpy
 from sot.executor.python.sequences import is_sequence, items_of, length_of, make_like
 from sot.executor.pytorch import counters, deferred, failures, modes, subclasses
 from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
-from sot.executor.pytorch.tensor_table import Operation
-from sot.executor.table import Executor, Keywords, kind_of, unsupported
+from sot.executor.pytorch.tensor_table import TensorOperation
+from sot.executor.table import Keywords, kind_of, unsupported
 from sot.ir.layers import operations_in
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Stop
@@ -95,7 +96,9 @@ class Operands:
         return trees if kind is list else tuple(trees)
 
 
-def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
+def apply(
+    ex: Executor, op: TensorOperation, function: Any, args: Sequence[Var], kwargs: Keywords
+) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
     if op.name in table.HOST_READS:
@@ -159,7 +162,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     return found
 
 
-def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
+def _read_value(ex: Executor, op: TensorOperation, args: Sequence[Var]) -> Var:
     """A read of a tensor's value is a break, unless it can be worked out or put off."""
     if len(args) == 1 and type(args[0].value) not in subclasses.SHARDED:
         if op.name == "item" and (count := counters.read(ex.trace, args[0])):
@@ -171,7 +174,7 @@ def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
     raise Break(code, "this needs a tensor's value")
 
 
-def _ensure_rank(trace: Trace, op: Operation, on: Operands, layout: int) -> bool:
+def _ensure_rank(trace: Trace, op: TensorOperation, on: Operands, layout: int) -> bool:
     """Break if the result's rank can change unseen. Say whether the graph must check it."""
     if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
         raise Break("tensor-value", "a tensor's value decides the rank of this result")
@@ -196,11 +199,11 @@ def _record(ex: Executor, node: Node, is_lasting: bool) -> None:
     ex.trace.graph.size += operations_in(getattr(node.target, "__name__", None))
     ex.progress()
     if is_lasting:
-        node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
+        node.stack = ex.call_stack() or (ex.frames[-1].stub(),)
         node.modes = modes.left_by_failure(ex) if ex.trace.graph.modes else ()
 
 
-def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -> None:
+def _note_collective(ex: Executor, op: TensorOperation, may_fail: bool, result: Any) -> None:
     """Other ranks have seen the operation, so like a write it must never be repeated."""
     if may_fail:
         try:
@@ -213,7 +216,7 @@ def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -
 
 def _run(
     ex: Executor,
-    op: Operation,
+    op: TensorOperation,
     function: Any,
     args: Sequence[Var],
     kwargs: Keywords,
@@ -236,7 +239,7 @@ def _run(
     return result
 
 
-def _validate(trace: Trace, op: Operation, result: Any, layout: int, wrote: bool) -> None:
+def _validate(trace: Trace, op: TensorOperation, result: Any, layout: int, wrote: bool) -> None:
     """Turn an operation that has run into a break, if the graph cannot hold its result."""
     try:
         if type(result) in TENSORS:
@@ -254,13 +257,13 @@ def _validate(trace: Trace, op: Operation, result: Any, layout: int, wrote: bool
         raise stop.after(False, result) from None
 
 
-def _count_may_change(op: Operation) -> bool:
+def _count_may_change(op: TensorOperation) -> bool:
     return op.custom or any(word in op.name for word in ("split", "chunk", "unbind"))
 
 
 def _wrap(
     trace: Trace,
-    op: Operation,
+    op: TensorOperation,
     result: Any,
     node: Node,
     on: Operands,
@@ -297,7 +300,7 @@ def _wrap(
     return var
 
 
-def _result_layout(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
+def _result_layout(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
     stem = op.stem
     if op.custom or stem in table.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
         return BY_DATA
@@ -316,7 +319,7 @@ _FLOAT_OPERANDS = frozenset({"full", "full_like", "new_full", "tensor"})
 
 
 def _sizes_come_from_values(
-    op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands
+    op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands
 ) -> bool:
     stem = op.stem
     if op.name.startswith("_foreach_"):
@@ -357,7 +360,7 @@ def _selects_by_value(index: Any) -> bool:
     return type(index) in TENSORS and index.dtype in (torch.bool, torch.uint8)
 
 
-def _written(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> list[Var]:
+def _written(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> list[Var]:
     """The tensors that an operation writes to."""
     if op.custom:
         return []
@@ -393,7 +396,7 @@ def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
 
 
 def _may_fail(
-    op: Operation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
+    op: TensorOperation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
 ) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
     if op.total:
@@ -413,7 +416,7 @@ def _may_fail(
     return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
 
 
-def _rank_may_change(op: Operation, on: Operands) -> bool:
+def _rank_may_change(op: TensorOperation, on: Operands) -> bool:
     if op.stem in table.RANK_BY_SIZES:
         return on.layout != FIXED or on.free_ints
     return op.stem in table.RANK_BY_ARGUMENTS and on.free_ints

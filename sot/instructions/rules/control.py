@@ -5,7 +5,7 @@ import opcode
 import operator
 
 from sot.instructions import semantics
-from sot.instructions.cursor import Cursor
+from sot.instructions.cursor import CodeCursor
 from sot.instructions.opcodes import Literal, Op
 from sot.instructions.rules.registry import (
     NULL_BESIDE_CALLABLE,
@@ -37,18 +37,18 @@ rule("PRECALL EXTENDED_ARG")(lambda at, arg: None)
 
 
 @rule("KW_NAMES")
-def keyword_names(at: Cursor, arg: int) -> None:
+def keyword_names(at: CodeCursor, arg: int) -> None:
     at.keywords = at.constants[arg]
 
 
 @rule("CALL")
-def call(at: Cursor, count: int) -> Steps:
+def call(at: CodeCursor, count: int) -> Steps:
     keywords, at.keywords = at.keywords, ()
     return ((Op.CALL, (count, keywords)),)
 
 
 @rule("CALL_FUNCTION_EX", until=(3, 13))
-def call_unpacked(at: Cursor, has_keywords: int) -> Steps:
+def call_unpacked(at: CodeCursor, has_keywords: int) -> Steps:
     return ((Op.CALL_EX, None),) if has_keywords else (NULL_ON_TOP, (Op.CALL_EX, None))
 
 
@@ -57,12 +57,12 @@ def function_attributes(flags: int) -> tuple[str, ...]:
 
 
 @rule("MAKE_FUNCTION", until=(3, 12))
-def make_function(at: Cursor, flags: int) -> Steps:
+def make_function(at: CodeCursor, flags: int) -> Steps:
     return ((Op.MAKE_FUNCTION, function_attributes(flags)),)
 
 
 @rule("SET_FUNCTION_ATTRIBUTE")
-def set_function_attribute(at: Cursor, flag: int) -> Steps:
+def set_function_attribute(at: CodeCursor, flag: int) -> Steps:
     make = at.instructions[-1]
     make.arg = function_attributes(flag) + make.arg
     return ()
@@ -120,18 +120,18 @@ rule("SEND", since=(3, 12))(lambda at, units: (*_SEND, (Op.JUMP_IF_TRUE, at.targ
 
 
 @rule("SEND", until=(3, 11))
-def send(at: Cursor, units: int) -> Steps:
+def send(at: CodeCursor, units: int) -> Steps:
     return *_SEND, (Op.JUMP_IF_FALSE, at.target(0)), *_DROP_RECEIVER, (Op.JUMP, at.target(units))
 
 
 @rule("YIELD_VALUE")
-def yield_value(at: Cursor, arg: int) -> Steps:
+def yield_value(at: CodeCursor, arg: int) -> Steps:
     # Only the RESUME that follows says, on every version, what kind of suspension this is.
     return ((Op.YIELD_VALUE, at.raw[at.following() + 1] & 3 >= 2),)
 
 
 @rule("GET_YIELD_FROM_ITER")
-def get_yield_from_iter(at: Cursor, arg: int) -> Steps:
+def get_yield_from_iter(at: CodeCursor, arg: int) -> Steps:
     if at.code.co_flags & inspect.CO_ITERABLE_COROUTINE:
         return ((Op.UNSUPPORTED, "GET_YIELD_FROM_ITER"),)
     return (consume(semantics.delegate_to, 1),)
@@ -178,7 +178,7 @@ fixed(
 
 
 @rule("LOAD_SPECIAL")
-def load_special(at: Cursor, arg: int) -> Steps:
+def load_special(at: CodeCursor, arg: int) -> Steps:
     name = vars(opcode)["_special_method_names"][arg]
     if name not in ("__enter__", "__exit__"):
         return ((Op.UNSUPPORTED, "LOAD_SPECIAL"),)

@@ -9,13 +9,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from sot.instructions.cursor import Cursor
+from sot.instructions.cursor import CodeCursor
 from sot.instructions.opcodes import Apply, FrameGlobals, Literal, Op
 from sot.instructions.versions import NEWEST, OLDEST, VERSION
 
 Step = tuple[Op, Any]
 Steps = tuple[Step, ...]
-Rule = Callable[[Cursor, int], Steps | None]
+Rule = Callable[[CodeCursor, int], Steps | None]
 Version = tuple[int, int]
 
 RULES: dict[str, Rule] = {}
@@ -56,5 +56,5 @@ NULL_FOLLOWS_CALLABLE = VERSION >= (3, 13)
 NULL_BESIDE_CALLABLE: Step = (Op.PUSH_NULL, 0 if NULL_FOLLOWS_CALLABLE else 1)
 
 
-def to_bool(at: Cursor) -> Steps:
+def to_bool(at: CodeCursor) -> Steps:
     return () if at.top_is_bool() else (TRUTH,)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sot.instructions import semantics
-from sot.instructions.cursor import Cursor
+from sot.instructions.cursor import CodeCursor
 from sot.instructions.opcodes import GLOBALS, Literal, Op
 from sot.instructions.rules.registry import (
     NOT,
@@ -36,7 +36,7 @@ def with_name(op: Op) -> Rule:
 
 
 def with_name_and_null_flag(op: Op) -> Rule:
-    def decode(at: Cursor, arg: int) -> Steps:
+    def decode(at: CodeCursor, arg: int) -> Steps:
         load = (op, at.names[arg >> 1])
         return (load, NULL_BESIDE_CALLABLE) if arg & 1 else (load,)
 
@@ -69,17 +69,17 @@ rule("DELETE_GLOBAL")(with_name(Op.DELETE_GLOBAL))
 
 
 @rule("RESUME")
-def end_prologue(at: Cursor, arg: int) -> Steps:
+def end_prologue(at: CodeCursor, arg: int) -> Steps:
     at.started = True
     return ()
 
 
 @rule("LOAD_COMMON_CONSTANT")
-def load_common_constant(at: Cursor, arg: int) -> Steps:
+def load_common_constant(at: CodeCursor, arg: int) -> Steps:
     return ((Op.LOAD_CONST, vars(opcode)["_common_constants"][arg]),)
 
 
-def load_local_or_cell(at: Cursor, slot: int) -> Step:
+def load_local_or_cell(at: CodeCursor, slot: int) -> Step:
     return Op.LOAD_SLOT if slot in at.cell_slots else Op.LOAD_FAST, slot
 
 
@@ -87,22 +87,22 @@ rule("LOAD_FAST LOAD_FAST_BORROW", since=(3, 13))(lambda at, slot: (load_local_o
 
 
 @rule("LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW_LOAD_FAST_BORROW")
-def load_two(at: Cursor, arg: int) -> Steps:
+def load_two(at: CodeCursor, arg: int) -> Steps:
     return load_local_or_cell(at, arg >> 4), load_local_or_cell(at, arg & 15)
 
 
 @rule("STORE_FAST_LOAD_FAST")
-def store_and_load(at: Cursor, arg: int) -> Steps:
+def store_and_load(at: CodeCursor, arg: int) -> Steps:
     return (Op.STORE_FAST, arg >> 4), load_local_or_cell(at, arg & 15)
 
 
 @rule("STORE_FAST_STORE_FAST")
-def store_two(at: Cursor, arg: int) -> Steps:
+def store_two(at: CodeCursor, arg: int) -> Steps:
     return (Op.STORE_FAST, arg >> 4), (Op.STORE_FAST, arg & 15)
 
 
 @rule("LOAD_FAST_AND_CLEAR")
-def load_and_clear(at: Cursor, slot: int) -> Steps:
+def load_and_clear(at: CodeCursor, slot: int) -> Steps:
     return (Op.LOAD_SLOT, slot), NULL_ON_TOP, (Op.STORE_FAST, slot)
 
 
@@ -113,34 +113,34 @@ rule("LOAD_ATTR", since=(3, 12))(with_name_and_null_flag(Op.LOAD_ATTR))
 
 
 @rule("LOAD_METHOD")
-def load_method(at: Cursor, arg: int) -> Steps:
+def load_method(at: CodeCursor, arg: int) -> Steps:
     return (Op.LOAD_ATTR, at.names[arg]), NULL_BESIDE_CALLABLE
 
 
 @rule("LOAD_SUPER_ATTR")
-def load_super_attr(at: Cursor, arg: int) -> Steps:
+def load_super_attr(at: CodeCursor, arg: int) -> Steps:
     name, two_arguments = Literal(at.names[arg >> 2]), Literal(bool(arg & 2))
     load = apply(semantics.load_super_attr, 3, 2, 1, name, two_arguments, pops=3)
     return (load, NULL_BESIDE_CALLABLE) if arg & 1 else (load,)
 
 
 @rule("STORE_ATTR")
-def store_attr(at: Cursor, arg: int) -> Steps:
+def store_attr(at: CodeCursor, arg: int) -> Steps:
     return apply(setattr, 1, Literal(at.names[arg]), 2, pops=2), POP
 
 
 @rule("DELETE_ATTR")
-def delete_attr(at: Cursor, arg: int) -> Steps:
+def delete_attr(at: CodeCursor, arg: int) -> Steps:
     return apply(delattr, 1, Literal(at.names[arg]), pops=1), POP
 
 
 @rule("IMPORT_NAME")
-def import_name(at: Cursor, arg: int) -> Steps:
+def import_name(at: CodeCursor, arg: int) -> Steps:
     return (apply(semantics.import_name, Literal(at.names[arg]), GLOBALS, 1, 2, pops=2),)
 
 
 @rule("IMPORT_FROM")
-def import_from(at: Cursor, arg: int) -> Steps:
+def import_from(at: CodeCursor, arg: int) -> Steps:
     return (apply(semantics.import_from, 1, Literal(at.names[arg]), pops=0),)
 
 
@@ -173,7 +173,7 @@ rule("COMPARE_OP", since=(3, 12), until=(3, 12))(lambda at, arg: (_COMPARISONS[a
 
 
 @rule("COMPARE_OP", since=(3, 13))
-def compare(at: Cursor, arg: int) -> Steps:
+def compare(at: CodeCursor, arg: int) -> Steps:
     comparison = _COMPARISONS[arg >> 5]
     return (comparison, TRUTH) if arg & 16 else (comparison,)
 
@@ -202,13 +202,13 @@ rule("MAP_ADD")(lambda at, depth: (apply(dict.__setitem__, depth + 2, 2, 1, pops
 
 
 @rule("DICT_MERGE")
-def dict_merge(at: Cursor, depth: int) -> Steps:
+def dict_merge(at: CodeCursor, depth: int) -> Steps:
     function = depth + (4 if NULL_FOLLOWS_CALLABLE else 3)
     return apply(semantics.dict_merge, depth + 1, 1, function, pops=1), POP
 
 
 @rule("BUILD_CONST_KEY_MAP")
-def build_const_key_map(at: Cursor, count: int) -> Steps:
+def build_const_key_map(at: CodeCursor, count: int) -> Steps:
     operands: list[int | Literal] = []
     for position, key in enumerate(at.take_constant()):
         operands += Literal(key), count - position
@@ -216,12 +216,12 @@ def build_const_key_map(at: Cursor, count: int) -> Steps:
 
 
 @rule("UNPACK_SEQUENCE")
-def unpack_sequence(at: Cursor, count: int) -> Steps:
+def unpack_sequence(at: CodeCursor, count: int) -> Steps:
     return apply(semantics.unpack_sequence, 1, Literal(count), pops=1), (Op.SPREAD, count)
 
 
 @rule("UNPACK_EX")
-def unpack_starred(at: Cursor, arg: int) -> Steps:
+def unpack_starred(at: CodeCursor, arg: int) -> Steps:
     after, before = divmod(arg, 256)
     unpack = apply(semantics.unpack_starred, 1, Literal(before), Literal(after), pops=1)
     return unpack, (Op.SPREAD, before + 1 + after)
@@ -238,7 +238,7 @@ rule("BUILD_STRING")(lambda at, count: (consume(semantics.build_string, count),)
 
 
 @rule("FORMAT_VALUE")
-def format_value(at: Cursor, arg: int) -> Steps:
+def format_value(at: CodeCursor, arg: int) -> Steps:
     convert, has_spec = _CONVERSIONS.get(arg & 3), arg & 4
     if convert is None:
         return (consume(format, 2 if has_spec else 1),)
@@ -248,7 +248,7 @@ def format_value(at: Cursor, arg: int) -> Steps:
 
 
 @rule("BUILD_INTERPOLATION")
-def build_interpolation(at: Cursor, arg: int) -> Steps:
+def build_interpolation(at: CodeCursor, arg: int) -> Steps:
     interpolation = importlib.import_module("string.templatelib").Interpolation
     conversion = Literal((None, "s", "r", "a")[arg >> 2])
     if arg & 1:
@@ -257,6 +257,6 @@ def build_interpolation(at: Cursor, arg: int) -> Steps:
 
 
 @rule("BUILD_TEMPLATE")
-def build_template(at: Cursor, arg: int) -> Steps:
+def build_template(at: CodeCursor, arg: int) -> Steps:
     template = importlib.import_module("string.templatelib").Template
     return (apply(semantics.build_template, Literal(template), 2, 1, pops=2),)
