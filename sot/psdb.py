@@ -11,6 +11,7 @@ from sot.executor import Translation
 from sot.executor.base import Executor
 from sot.executor.table import native
 from sot.report import Record
+from sot.trace import forms
 from sot.trace.signals import Break, Fallback, Stop
 from sot.trace.symbols import JOURNAL, Constant, Symbol
 from sot.trace.values import NONE, TRUE, Var
@@ -103,7 +104,7 @@ def _in_sot(ex: Executor) -> Var:
 def _print(ex: Executor, /, *values: Var, **options: Var) -> Var:
     print(*[var.value for var in values], **{name: var.value for name, var in options.items()})
     args = tuple(var.symbol for var in values), {name: var.symbol for name, var in options.items()}
-    ex.trace.effects.append(Symbol(JOURNAL, "{0}(*{1}, **{2})", (Constant(print), *args)))
+    ex.trace.effects.append(Symbol(JOURNAL, forms.CALL_SPREAD_KEYWORDS, (Constant(print), *args)))
     return NONE
 
 

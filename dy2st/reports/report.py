@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dy2st.reports.hints import HINTS, REFUSAL_HINT
-from sot.executor.frames import Walk
 from sot.report import Place, Record, counters
 from sot.runtime import cache
 from sot.runtime.segment import Segment
+from sot.trace import forms
 from sot.trace.codegen import describe
 
 _MOST_EFFECTS = 20
@@ -162,7 +162,7 @@ def _describe(
     refusals = [r.code for r in records if r.kind == "refusal" and r.place in places]
     points = filter(None, segment.exit.targets) if segment.exit is not None else ()
     following = sorted({positions[s] for point in points for s in point.segments if s in positions})
-    entries = [entry for entry in recording.effects if entry.form != Walk.STEP]
+    entries = [entry for entry in recording.effects if entry.form is not forms.ADVANCE]
     effects = [describe(entry)[:200] for entry in entries[:_MOST_EFFECTS]]
     if len(entries) > _MOST_EFFECTS:
         effects.append(f"... and {len(entries) - _MOST_EFFECTS} more")

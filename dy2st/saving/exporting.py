@@ -234,7 +234,7 @@ def _keep_sizes_free(recording: Recording) -> bool:
         waiting += symbols_in([symbol.args, symbol.writes or []])
         if isinstance(symbol, Node):
             waiting += symbols_in(symbol.kwargs)
-        elif symbol.form.startswith("{0}(") and isinstance(callee := symbol.args[0], Constant):
+        elif symbol.form.is_call and isinstance(callee := symbol.args[0], Constant):
             if any(callee.value is function for function in ON_SIZES):
                 symbol.args = Constant(partial(on_sizes, callee.value)), *symbol.args[1:]
                 found |= callee.value in (min, max, abs)

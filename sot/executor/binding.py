@@ -13,6 +13,7 @@ from sot.executor.python.fields import field
 from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.table import Keywords
 from sot.instructions import Program, decode, errors
+from sot.trace import forms
 from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, NULL, Var, literal
@@ -85,8 +86,8 @@ def _examine(trace: Trace, function: Var) -> tuple[Program, Var, list[Var]]:
     elif function.fresh:
         cells = list(items_of(trace, field(trace, function, "__closure__")))
     else:
-        form, closure = "{0}.__closure__[{1}]", enumerate(real.__closure__)
-        cells = [trace.load(cell, form, function.symbol, at) for at, cell in closure]
+        closure = enumerate(real.__closure__)
+        cells = [trace.load(cell, forms.CLOSURE_CELL, function.symbol, at) for at, cell in closure]
     return decode(code), trace.constant(real.__globals__), cells
 
 

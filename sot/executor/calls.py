@@ -27,6 +27,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.private_torch import behind_dynamo
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import JOURNAL
 from sot.trace.values import TENSORS, Var, class_namespace
@@ -138,14 +139,12 @@ def _call_bound(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords
     if callee.known or callee.fresh or real.__self__ is None:
         raise _unknown(real)
     name, owner = real.__name__, field(trace, callee, "__self__")
-    trace.guard("{0}.__name__ == {1}", callee.symbol, name)
+    trace.guard(forms.HAS_NAME, callee.symbol, name)
     for base in mro_of(trace, trace.type_of(owner)):
         method = class_namespace(base.value).get(name)
         if type(method) in C_METHODS and method.__get__(owner.value, base.value) == real:
             found = lookup(trace, base, name)
             assert found is not None
-            trace.guard(
-                "{0} == {1}.__get__({2}, type({2}))", callee.symbol, found.symbol, owner.symbol
-            )
+            trace.guard(forms.IS_BOUND, callee.symbol, found.symbol, owner.symbol)
             return ex.call(found, [owner, *args], kwargs)
     raise _unknown(real)

@@ -13,6 +13,7 @@ from sot.executor.frames import ITERATORS, Adapter, Frame, Walk
 from sot.executor.python import adapters, mappings, sequences
 from sot.executor.python.fields import CELL_CONTENTS, bind, set_member
 from sot.executor.virtuals import real_iterator
+from sot.trace import forms
 from sot.trace.graph import TensorFacts
 from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace, living
@@ -109,7 +110,7 @@ def is_exposed(trace: Trace, frames: list[Frame], iterator: Var) -> bool:
 
 
 def _belongs_to_adapter(holder: Var) -> bool:
-    owner = holder.symbol.args[0] if holder.fresh and holder.symbol.form == "{0}.__dict__" else None
+    owner = holder.symbol.args[0] if holder.fresh and holder.symbol.form is forms.DICT else None
     cls = owner.args[1] if owner is not None and len(owner.args) == 2 else None
     return isinstance(cls, Constant) and issubclass(cls.value, adapters.AdapterState)
 

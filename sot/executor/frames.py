@@ -151,7 +151,6 @@ class Walk:
 
     UNCHECKED: ClassVar[int] = -1
     ENDED: ClassVar[int] = -2
-    STEP: ClassVar[str] = "next({0}, None)"
 
     part: str
     container: Var

@@ -6,13 +6,14 @@ from typing import Any
 from sot import instructions
 from sot.executor.frames import Adapter, Cursor, Frame, Generator, Walk
 from sot.executor.python.sequences import make_list
+from sot.trace import forms
 from sot.trace.symbols import JOURNAL, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, Var, literal
 
 
 def _virtual(stand_in: Any, state: Any) -> Var:
-    var = Var(stand_in, Symbol(JOURNAL, "None", ()))
+    var = Var(stand_in, Symbol(JOURNAL, forms.NOTHING, ()))
     var.virtual, var.contents = True, state
     return var
 

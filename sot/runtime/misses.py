@@ -1,6 +1,5 @@
 """Says why a segment missed: which guard failed, and the value that it expected and found."""
 
-import re
 import types
 from typing import Any
 
@@ -8,30 +7,38 @@ import torch
 
 from sot.runtime.native_guards import function_of
 from sot.trace.codegen import describe
-from sot.trace.symbols import Constant, Guard, Parameter, Symbol, Tree
+from sot.trace.symbols import START, Constant, Guard, Parameter, Symbol, Tree
 from sot.trace.values import SCALARS, SINGLETONS, class_qualname
 
-_COMPARISON = re.compile(r"(?:.* and )?(?P<subject>\S*\{0\}\S*) (?:==|is) \{1\}")
-_TRUTH = re.compile(r"(?P<negated>not )?\(?(?P<subject>\{0\}[.\w]*)\)?")
 _LONGEST = 200
 
 
 def explain_miss(symbol: Symbol, state: list[Any] | None) -> str:
     if not isinstance(symbol, Guard):
         return f"{describe(symbol)[-_LONGEST:]} is no longer there"
-    found = _COMPARISON.fullmatch(symbol.form) or _TRUTH.fullmatch(symbol.form)
-    if found is not None and state is not None:
-        subject = Symbol(symbol.stage, found["subject"], symbol.args)
-        try:
-            old = not found["negated"] if found.re is _TRUTH else _value(symbol.args[1], state, {})
-            new = _value(subject, state, {})
-        except Exception:  # The guard itself may have failed by raising.
-            pass
-        else:
-            before, now = _show(old), _show(bool(new) if found.re is _TRUTH else new)
-            now = f"another {now}" if now == before else now
-            return f"{describe(subject)[-_LONGEST:]} was {before}, and is now {now}"
-    return f"this no longer holds: {describe(symbol)[-_LONGEST:]}"
+    try:
+        change = None if state is None else _change(symbol, state)
+    except Exception:  # The guard itself may have failed by raising.
+        change = None
+    return change or f"this no longer holds: {describe(symbol)[-_LONGEST:]}"
+
+
+def _change(guard: Guard, state: list[Any]) -> str | None:
+    """What the guard's subject was and is, if it has one."""
+    form, args = guard.form, guard.args
+    for part, expected in zip(form.parts, args[1:], strict=False):
+        if not _value(Symbol(START, part, (args[0], expected)), state, {}):
+            form, args = part, (args[0], expected)
+            break
+    is_truth = len(args) == 1
+    if form.subject is None or not (is_truth or guard.holds):
+        return None
+    subject = Symbol(START, form.subject, args[:1])
+    found = _value(subject, state, {})
+    before = _show(guard.holds if is_truth else _value(args[1], state, {}))
+    now = _show(bool(found) if is_truth else found)
+    now = f"another {now}" if now == before else now
+    return f"{describe(subject)[-_LONGEST:]} was {before}, and is now {now}"
 
 
 def _value(tree: Tree, state: list[Any], values: dict[Symbol, Any]) -> Any:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from sot.trace import forms
 from sot.trace.symbols import CONST, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Entries, Items, Var
@@ -63,6 +64,6 @@ def _all_distinct(trace: Trace, group: Iterable[Symbol]) -> None:
     if len(symbols) < 2 or all(symbol.stage == CONST for symbol in symbols):
         return
     if len(symbols) == 2:
-        trace.guard("{0} is not {1}", *symbols)
+        trace.guard_that(False, forms.IS, *symbols)
     else:
-        trace.guard("len(set(map(id, {0}))) == {1}", tuple(symbols), len(symbols))
+        trace.guard(forms.ALL_DISTINCT, tuple(symbols), len(symbols))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sot.trace import forms
 from sot.trace.graph import Graph, graph_inputs
 from sot.trace.symbols import (
     GRAPH,
@@ -30,7 +31,6 @@ from sot.trace.symbols import (
 _DEEPEST_INLINING = 12
 _MOST_DESCRIBED = 80
 _NUMBERS = frozenset({id(int), id(float)})
-_SIMPLE = re.compile(r"(not \()?\{0\}( ([-+<>]|[<>=!]=) \{1\})?\)?")
 _GRAPH = "(labelled if profiler._is_profiler_enabled else graph)"
 
 
@@ -81,11 +81,11 @@ def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
         return id(type(arg.value if isinstance(arg, Constant) else arg)) in _NUMBERS
 
     def is_later(read: Symbol) -> bool:
-        if read.form == "type({0}) is {1}" and isinstance(read.args[0], Parameter):
+        if read.form is forms.TYPE_IS and isinstance(read.args[0], Parameter):
             if isinstance(read, Guard) and id(getattr(read.args[1], "value", None)) in _NUMBERS:
                 numbers.add(read.args[0])
                 return False
-        elif numbers and _SIMPLE.fullmatch(read.form) and all(map(is_number, read.args)):
+        elif numbers and read.form in forms.CHEAP_ON_NUMBERS and all(map(is_number, read.args)):
             numbers.add(read)
             return False
         return not isinstance(read, Parameter)
@@ -175,13 +175,14 @@ class _SegmentWriter:
         start = len(text)
         for symbol in symbols:
             if isinstance(symbol, Parameter):
-                self.names[symbol] = symbol.form
+                self.names[symbol] = f"s{symbol.path}"
                 continue
             code = self._fill(symbol)
             if isinstance(symbol, Guard):
-                text.append(f"        if not ({code}): return {len(text) + 1}")
+                test = f"not ({code})" if symbol.holds else code
+                text.append(f"        if {test}: return {len(text) + 1}")
             elif self._inlines(symbol):
-                self.names[symbol] = code if _is_atom(symbol.form) else f"({code})"
+                self.names[symbol] = f"({code})" if symbol.form.is_operator else code
                 continue
             else:
                 text.append(f"        {self._name(symbol)} = {code}")
@@ -233,7 +234,7 @@ class _SegmentWriter:
         return name
 
     def _fill(self, symbol: Symbol) -> str:
-        return symbol.form.format(*map(self._render, symbol.args))
+        return symbol.form.spelling.format(*map(self._render, symbol.args))
 
     def _render(self, tree: Tree) -> str:
         if isinstance(tree, Symbol):
@@ -268,9 +269,12 @@ def describe(root: Tree) -> str:
             return _display(tree, write) or _literal(tree) or _label(tree)
         if isinstance(tree, Node):
             return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
-        if tree.form == "{0}[{1}]" and _is_module_namespace(tree.args[0]):
+        if tree.form is forms.ITEM and _is_module_namespace(tree.args[0]):
             return str(tree.args[1])
-        return tree.form.format(*map(write, tree.args))
+        spelling = tree.form.spelling
+        if isinstance(tree, Guard) and not tree.holds:
+            spelling = tree.form.negation or f"not ({spelling})"
+        return spelling.format(*map(write, tree.args))
 
     text = write(root).replace("<callee>.__self__", "self")
     for holder in ("__dict__", "_modules", "_parameters", "_buffers"):
@@ -316,7 +320,3 @@ def _label(value: Any) -> str:
         name = getattr(value, "co_name", None) or getattr(value, "__name__", None)
     name = name if type(name) is str else type.__dict__["__name__"].__get__(kind)
     return re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)[:40]
-
-
-def _is_atom(form: str) -> bool:
-    return " " not in form.replace(", ", "")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sot.ir.checks import check
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant, Node, Symbol, Tree, symbols_in
 
@@ -114,7 +115,7 @@ def graph_inputs(nodes: Iterable[Node]) -> list[Symbol]:
 def _is_attribute(symbol: Symbol) -> bool:
     """Whether a source is reached through some object's attributes, as weights are."""
     while symbol.stage and symbol.args and isinstance(symbol.args[0], Symbol):
-        if symbol.form == "{0}.__dict__":
+        if symbol.form is forms.DICT:
             return True
         symbol = symbol.args[0]
     return False

@@ -1,11 +1,12 @@
 """Symbols: how a segment computes each value again. They never hold a witness."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import count
 from typing import Any, Final
 
 from sot.report import Place
+from sot.trace import forms
+from sot.trace.forms import Form
 
 # A segment runs in stages. A symbol's stage is the first in which its value exists.
 CONST: Final = 0
@@ -20,14 +21,14 @@ _next_order = count().__next__
 
 
 class Symbol:
-    """One line of a segment: `form` is Python source with a `{n}` field for each of `args`.
+    """One line of a segment: `form` says what it does with `args`.
 
     `path` names a source across traces. `writes` are the journal entries that fill an allocation.
     """
 
     __slots__ = ("args", "form", "order", "path", "stage", "writes")
 
-    def __init__(self, stage: int, form: str, args: tuple[Tree, ...], path: int = 0) -> None:
+    def __init__(self, stage: int, form: Form, args: tuple[Tree, ...], path: int = 0) -> None:
         self.stage = stage
         self.form = form
         self.args = args
@@ -54,14 +55,18 @@ class Parameter(Symbol):
     __slots__ = ("name",)
 
     def __init__(self, index: int, name: str) -> None:
-        super().__init__(START, f"s{index}", (), index)
+        super().__init__(START, forms.NOTHING, (), index)
         self.name = name
 
 
 class Guard(Symbol):
-    """A condition that must hold for the segment to serve a call."""
+    """A condition that must be as `holds` says for the segment to serve a call."""
 
-    __slots__ = ()
+    __slots__ = ("holds",)
+
+    def __init__(self, form: Form, args: tuple[Tree, ...], holds: bool) -> None:
+        super().__init__(START, form, args)
+        self.holds = holds
 
 
 class Node(Symbol):
@@ -76,7 +81,7 @@ class Node(Symbol):
         kwargs: dict[str, Tree] | None = None,
         on_data: bool = False,
     ) -> None:
-        super().__init__(GRAPH, "", args)
+        super().__init__(GRAPH, forms.NOTHING, args)
         self.target = target
         self.kwargs = kwargs or {}
         self.on_data = on_data
@@ -111,12 +116,3 @@ def needs_no_graph(entry: Symbol) -> bool:
 
 
 _BRANCHES = frozenset({tuple, list, slice, dict})
-
-
-@cache
-def call_form(count: int, keywords: bool = False) -> str:
-    """The form of a call of argument 0 with `count` more, and then a dict of keywords if asked."""
-    fields = [f"{{{index}}}" for index in range(1, count + 1)]
-    if keywords:
-        fields.append(f"**{{{count + 1}}}")
-    return f"{{0}}({', '.join(fields)})"

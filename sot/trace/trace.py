@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from sot.trace import forms
 from sot.trace.finalizers import any_finalizer, has_finalizer
+from sot.trace.forms import Form
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break, Raised, Split
@@ -19,7 +21,6 @@ from sot.trace.symbols import (
     Guard,
     Symbol,
     Tree,
-    call_form,
 )
 from sot.trace.values import (
     IMMUTABLES,
@@ -88,23 +89,23 @@ class Trace:
             self.fix(var)
         return var
 
-    def load(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
+    def load(self, value: Any, form: Form, owner: Symbol, key: Tree = None) -> Var:
         """A source: outer state, read from `owner`. Nothing is known about it yet."""
         path = hash((form, owner.path, _mark(key)))
         return Var(value, Symbol(START, form, (owner, key), path), False)
 
-    def require(self, value: Any, form: str, owner: Symbol, key: Tree = None) -> Var:
+    def require(self, value: Any, form: Form, owner: Symbol, key: Tree = None) -> Var:
         """A source that may be missing, in which case the segment misses."""
         var = self.load(value, form, owner, key)
         self.checks.append(var.symbol)
         return var
 
-    def guard(self, form: str, *args: Tree) -> None:
-        self.checks.append(Guard(START, form, args))
+    def guard(self, form: Form, *args: Tree) -> None:
+        self.checks.append(Guard(form, args, True))
 
-    def guard_that(self, holds: bool, form: str, *args: Tree) -> bool:
+    def guard_that(self, holds: bool, form: Form, *args: Tree) -> bool:
         """Guard that a condition stays as it is now."""
-        self.guard(form if holds else f"not ({form})", *args)
+        self.checks.append(Guard(form, args, bool(holds)))
         return holds
 
     def use(self, var: Var) -> type:
@@ -115,14 +116,14 @@ class Trace:
         if var.symbol.stage == JOURNAL:
             raise Break("late-value", "this value exists only once the graph has run")
         if kind is bool:
-            self.guard("{0} is {1}", var.symbol, var.value)
+            self.guard(forms.IS, var.symbol, var.value)
             var.typed = var.known = True
         elif kind in SCALARS:
-            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
+            self.guard(forms.TYPE_IS, var.symbol, Constant(kind))
             var.typed = True
         elif kind in VALUES:
-            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
-            self.guard("{0} == {1}", var.symbol, Constant(var.value))
+            self.guard(forms.TYPE_IS, var.symbol, Constant(kind))
+            self.guard(forms.EQUALS, var.symbol, Constant(var.value))
             var.typed = var.known = True
         else:
             self._meet(var, kind)
@@ -138,10 +139,10 @@ class Trace:
         else:
             twin = self.objects.get(id(value))
         if twin is not None:
-            self.guard("{0} is {1}", var.symbol, twin.symbol)
+            self.guard(forms.IS, var.symbol, twin.symbol)
             var.become(twin)
         elif is_permanent(value):
-            self.guard("{0} is {1}", var.symbol, Constant(value))
+            self.guard(forms.IS, var.symbol, Constant(value))
             var.become(self.constant(value))
         else:
             var.typed, var.slots, var.contents = True, {}, blank_contents(kind)
@@ -162,9 +163,9 @@ class Trace:
     def _guard_type(self, var: Var, kind: type) -> None:
         known = self.objects.get(id(kind))
         if (known is not None and known.known) or is_global(kind):
-            self.guard("type({0}) is {1}", var.symbol, Constant(kind))
+            self.guard(forms.TYPE_IS, var.symbol, Constant(kind))
         else:
-            var.cls = self.load(kind, "type({0})", var.symbol)
+            var.cls = self.load(kind, forms.TYPE, var.symbol)
             self.use(var.cls)
         if issubclass(kind, type):
             self._guard_bases(var)
@@ -172,11 +173,11 @@ class Trace:
     def _guard_bases(self, cls: Var) -> None:
         """Describe a local class by its structure, so that the segment does not keep it alive."""
         bases = class_mro(cls.value)
-        mro = self.load(bases, "{1}({0})", cls.symbol, Constant(class_mro)).symbol
-        self.guard("len({0}) == {1}", mro, len(bases))
+        mro = self.load(bases, forms.APPLY, cls.symbol, Constant(class_mro)).symbol
+        self.guard(forms.HAS_LENGTH, mro, len(bases))
         offset = class_dictoffset(cls.value)
-        self.guard("{1}({0}) == {2}", cls.symbol, Constant(class_dictoffset), offset)
-        found = [self.load(base, "{0}[{1}]", mro, index) for index, base in enumerate(bases)]
+        self.guard(forms.APPLIED_EQUALS, cls.symbol, Constant(class_dictoffset), offset)
+        found = [self.load(base, forms.ITEM, mro, index) for index, base in enumerate(bases)]
         for base in found:
             self.use(base)
         self.memo["mro", id(cls.value)] = found
@@ -190,7 +191,7 @@ class Trace:
         if var.known:
             return
         value = var.value
-        self.guard("{0} is {1}", var.symbol, Constant(value))
+        self.guard(forms.IS, var.symbol, Constant(value))
         twin = self.objects.get(id(value))
         if twin is not None and twin is not var:
             var.become(self.constant(value))
@@ -245,18 +246,18 @@ class Trace:
         if symbol.stage == GRAPH:
             self.graph.check(symbol, value)
         elif type(value) is bool:
-            self.guard_that(value, "{0}", symbol)
+            self.guard_that(value, forms.TRUE, symbol)
         elif type(value) is complex or (type(value) is float and (not value or math.isnan(value))):
-            self.guard("repr({0}) == {1}", symbol, repr(value))
+            self.guard(forms.HAS_REPR, symbol, repr(value))
         else:
-            self.guard("{0} == {1}", symbol, value)
+            self.guard(forms.EQUALS, symbol, value)
         if symbol.stage == GRAPH:
             var.symbol = Constant(value)
         var.known, var.symbolic = True, False
 
     # The journal
 
-    def allocate(self, value: Any, form: str, *args: Tree) -> Var:
+    def allocate(self, value: Any, form: Form, *args: Tree) -> Var:
         """A new object, which the journal makes again if it outlives the segment."""
         var = Var(value, Symbol(JOURNAL, form, args))
         var.slots = {}
@@ -265,10 +266,10 @@ class Trace:
     def create(self, function: Callable[..., Any], *args: Var) -> Var:
         """Allocate by a call that has no other effect."""
         value = function(*[arg.value for arg in args])
-        form = call_form(len(args))
+        form = forms.call(len(args))
         return self.allocate(value, form, Constant(function), *[arg.symbol for arg in args])
 
-    def late(self, value: Any, form: str, owner: Var, *args: Tree) -> Var:
+    def late(self, value: Any, form: Form, owner: Var, *args: Tree) -> Var:
         """A value that only the journal can read. It may be passed on, but using it is a break."""
         var = Var(value, Symbol(JOURNAL, form, (owner.symbol, *args)), False)
         var.slots = {"owner": owner}
@@ -277,7 +278,7 @@ class Trace:
     def touch(self, var: Var, key: Any = None) -> None:
         """Called just before an object is written, for a trace that undoes its writes."""
 
-    def write(self, target: Var, form: str, *args: Tree) -> Symbol:
+    def write(self, target: Var, form: Form, *args: Tree) -> Symbol:
         """Journal a write to `target`, which is field 0 of `form`."""
         symbol = target.symbol
         entry = Symbol(JOURNAL, form, (symbol, *args))
@@ -293,8 +294,7 @@ class Trace:
     def mutate(self, function: Callable[..., Any], target: Var, *args: Var) -> Any:
         """Call a C function that writes to `target` and cannot fail, and journal the call."""
         result = function(target.value, *[arg.value for arg in args])
-        fields = "".join(f", {{{index}}}" for index in range(2, len(args) + 2))
-        self.write(target, f"{{1}}({{0}}{fields})", Constant(function), *[a.symbol for a in args])
+        self.write(target, forms.applied(len(args)), Constant(function), *[a.symbol for a in args])
         return result
 
     def note_sum(self, latest: Any) -> None:
@@ -319,13 +319,13 @@ class Trace:
 
     def release_unread(self, read: Callable[[Any, Any], Any], owner: Var, key: Var) -> None:
         """`release` what `read(owner, key)` gives, without making the segment depend on it."""
-        symbol = Symbol(START, call_form(2), (Constant(read), owner.symbol, key.symbol))
+        symbol = Symbol(START, forms.call(2), (Constant(read), owner.symbol, key.symbol))
         self.release(Var(read(owner.value, key.value), symbol, False))
 
     def guard_dropped(self) -> None:
         if self.dropped:
             sources = tuple(dict.fromkeys(self.dropped))
-            self.guard_that(False, "{1}({0})", sources, Constant(any_finalizer))
+            self.guard_that(False, forms.APPLY, sources, Constant(any_finalizer))
 
     def lacks_order(self, container: Var) -> None:
         """Code goes through a set whose order the guards cannot fix."""

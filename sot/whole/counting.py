@@ -13,6 +13,7 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch import tensor_attributes
 from sot.executor.table import NO_KEYWORDS, Result
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.symbols import JOURNAL, Symbol
 from sot.trace.values import DONE, FALSE, TENSORS, Var, literal
 from sot.whole import branches, changes, growing, loops, markers, polyfills, regions
@@ -138,7 +139,7 @@ def _for_loop(ex: Rehearsal, label: Var, iterable: Var, may_stop: Var = FALSE) -
             and (may_stop.value or not trace.settle(source.length()))
         ):
             cells = fields.make_cell(trace, _ZERO), fields.make_cell(trace, FALSE)
-            counter = Var(iter(()), Symbol(JOURNAL, "None", ()))
+            counter = Var(iter(()), Symbol(JOURNAL, forms.NOTHING, ()))
             counter.contents = Counter(label.value, source, *cells)
             return counter
     if _is_postponed(iterable):

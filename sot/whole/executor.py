@@ -20,6 +20,7 @@ from sot.executor.pytorch import modes
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, Result
 from sot.instructions import Program
+from sot.trace import forms
 from sot.trace.signals import Break, Finished, Stop
 from sot.trace.symbols import START, Constant, Node, Symbol
 from sot.trace.trace import values_of
@@ -195,7 +196,7 @@ def _allow_restart(trace: WholeTrace) -> None:
     graph = trace.graph
     if graph.needs_restart:
         for source in sorted(trace.overwritten, key=operator.attrgetter("order")):
-            graph.generators.append(Symbol(START, "{0}({1})", (Constant(Backup), source)))
+            graph.generators.append(Symbol(START, forms.call(1), (Constant(Backup), source)))
         graph.wrote_outer = False
     # The segment starts again after a failure unless the node has a stack.
     stack: tuple[Any, ...] = ()

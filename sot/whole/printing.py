@@ -3,6 +3,7 @@
 from sot.executor.python import sequences
 from sot.executor.python.identity import is_none
 from sot.executor.table import Result
+from sot.trace import forms
 from sot.trace.symbols import JOURNAL, Constant, Symbol
 from sot.trace.values import FALSE, NONE, Var
 from sot.whole import changes, polyfills
@@ -47,5 +48,5 @@ def flush(ex: Rehearsal) -> None:
 
 
 def _journal(ex: Rehearsal, function: object, *args: Symbol) -> None:
-    ex.trace.effects.append(Symbol(JOURNAL, "{0}(*{1})", (Constant(function), args)))
+    ex.trace.effects.append(Symbol(JOURNAL, forms.CALL_SPREAD, (Constant(function), args)))
     ex.prints = True

@@ -2,10 +2,9 @@
 
 import torch
 
-from sot.executor.python.expressions import OPERATOR_FORMS
+from sot.trace import forms
 from sot.trace.symbols import START, Constant, Node, Symbol, Tree, symbols_in
 
-_FUNCTIONS = {form: function for function, form in OPERATOR_FORMS.items()}
 _MEASURES = (torch.Tensor.numel, torch.Tensor.nelement)
 
 
@@ -14,11 +13,11 @@ def in_graph(symbol: Symbol) -> Symbol:
     if symbol.stage != START or not symbol.args:
         return symbol
     first, *rest = symbol.args
-    if symbol.form == "{0}[{1}]" and getattr(first, "form", None) == "{0}.shape":
+    if symbol.form is forms.ITEM and getattr(first, "form", None) is forms.SHAPE:
         return Node("size", (first.args[0], rest[0]))
-    if symbol.form in _FUNCTIONS:
-        function, operands = _FUNCTIONS[symbol.form], symbol.args
-    elif isinstance(first, Constant) and symbol.form.startswith("{0}("):
+    if symbol.form.is_operator and symbol.form.function is not None:
+        function, operands = symbol.form.function, symbol.args
+    elif isinstance(first, Constant) and symbol.form.is_call:
         function, operands = first.value, tuple(rest)
     else:
         return symbol

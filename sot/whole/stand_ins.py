@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot.report import Place
+from sot.trace import forms
 from sot.trace.symbols import JOURNAL, START, Constant, Node, Symbol
 from sot.trace.values import Items, Var
 from sot.whole.errors import WholeRefusal
@@ -32,7 +33,7 @@ class Unusable:
         return WholeRefusal(self.code, self.reason + where, self.remedy)
 
     def var(self) -> Var:
-        var = Var(None, Symbol(JOURNAL, "None", (Constant(self),)), False)
+        var = Var(None, Symbol(JOURNAL, forms.NOTHING, (Constant(self),)), False)
         var.contents = self
         return var
 
@@ -73,7 +74,7 @@ def on_data(value: Any, node: Node) -> Var:
 
 def now() -> int:
     """An order that is after that of every symbol so far."""
-    return Symbol(JOURNAL, "", ()).order
+    return Symbol(JOURNAL, forms.NOTHING, ()).order
 
 
 def is_older(var: Var, start: int) -> bool:
@@ -81,6 +82,6 @@ def is_older(var: Var, start: int) -> bool:
     symbol = var.symbol
     if symbol.stage <= START:
         return True
-    if type(var.value) is dict and symbol.form in ("{0}.__dict__", "{1}.__get__({0})"):
+    if type(var.value) is dict and symbol.form in forms.INSTANCE_DICTS:
         symbol = symbol.args[0]  # An instance's dict gets its symbol when it is first used.
     return symbol.order < start

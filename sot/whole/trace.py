@@ -15,10 +15,12 @@ from sot.executor.frames import Frame
 from sot.executor.pytorch.tensor_guards import is_ordinary
 from sot.executor.table import kind_of
 from sot.private_torch import storage_identity
+from sot.trace import forms
+from sot.trace.forms import Form
 from sot.trace.graph import Graph
 from sot.trace.history import History
 from sot.trace.signals import Break
-from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
+from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree
 from sot.trace.trace import Trace
 from sot.trace.values import TENSORS, Var
 from sot.whole import changes, sizes
@@ -130,7 +132,7 @@ class WholeTrace(Trace):
             return super().create(function, *args)
         # A real generator would run its clean-up code when the rehearsal drops it.
         symbols = Constant(function), *[arg.symbol for arg in args]
-        return self.allocate((_ for _ in ()), call_form(len(args)), *symbols)
+        return self.allocate((_ for _ in ()), forms.call(len(args)), *symbols)
 
     def _region_after(self, var: Var) -> WholeRegion | None:
         """The open region, if the object is older than it."""
@@ -161,14 +163,14 @@ class WholeTrace(Trace):
             raise changes.refusal(f"{name} on a {kind_of(target)}")
         return super().mutate(function, target, *args)
 
-    def write(self, target: Var, form: str, *args: Tree) -> Symbol:
+    def write(self, target: Var, form: Form, *args: Tree) -> Symbol:
         kind = type(target.value)
         if issubclass(kind, type):
             self.undo.note_class(target.value)
         region = self._region_after(target)
         if region is None or kind is contextvars.ContextVar and not target.fresh:
-            if form == "{0}.append({1})" and args[0] in self.runs:
-                form = "{0}.extend({1})"
+            if form is forms.APPEND and args[0] in self.runs:
+                form = forms.EXTEND
             return super().write(target, form, *args)
         if id(target.value) not in region.writes.owners and kind is not _CACHED_FUNCTION:
             raise changes.refusal(

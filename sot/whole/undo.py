@@ -8,6 +8,7 @@ from typing import Any
 from sot.executor.python import mappings, sequences
 from sot.executor.python.fields import class_dict
 from sot.executor.table import kind_of
+from sot.trace import forms
 from sot.trace.codegen import describe
 from sot.trace.values import Var
 
@@ -19,7 +20,8 @@ Writes = list[int | None]
 def spell(owner: Var, suffix: str) -> str:
     """Name a place in the user's terms, such as `self.count`."""
     if owner.fresh:
-        name = "an object.__dict__" if "__" in owner.symbol.form else f"a {kind_of(owner)}"
+        is_own_dict = owner.symbol.form in forms.INSTANCE_DICTS
+        name = "an object.__dict__" if is_own_dict else f"a {kind_of(owner)}"
     else:
         name = describe(owner.symbol).replace("<callee>.__self__", "self")
     return re.sub(r"\.(?:__dict__|_buffers|_parameters)\['(\w+)'\]$", r".\1", name + suffix)

@@ -1,6 +1,8 @@
 """The native table gives the verdict of the segment's source, down to the guard that failed."""
 
+import re
 from collections import OrderedDict
+from pathlib import Path
 from types import FunctionType
 
 import pytest
@@ -11,6 +13,7 @@ import sot
 from dy2st import to_static
 from sot import native
 from sot.runtime.native_guards import table_of
+from sot.trace.forms import NativeStep
 
 
 def weight(make):
@@ -111,3 +114,24 @@ def test_a_number_in_the_state_is_tested_first():
         assert wrapped(x, layer, 2).equal(layer(x).cos())
         assert wrapped(x, layer, Loud(5)).equal(layer(x).sin())
     assert asked == [3]
+
+
+@pytest.mark.parametrize("sizes", [[4], [4, 5]], ids=["fixed", "free"])
+@pytest.mark.parametrize("other", [{"device": "cpu"}, {"dtype": torch.int8}, {"layout": None}])
+def test_both_describe_a_tensor_that_is_not_on_the_cpu(runtime, sizes, other):
+    wrapped = to_static(lambda x: x + x, backend="eager")
+    with sot.min_graph_size_guard(0):
+        for size in sizes * 2:
+            x = torch.ones(size, device="meta")
+            wrapped(x)
+    segment, function = wrapped._segments()[-1], wrapped.dygraph_function
+    table = runtime.load_guards(table_of(segment.source, 2))
+    assert type(table(function, x)) is tuple
+    changed = torch.ones(size).to_sparse() if "layout" in other else torch.ones_like(x, **other)
+    assert table(function, changed) == segment.run(function, changed) > 0
+
+
+def test_the_steps_are_numbered_alike_in_python_and_in_c():
+    header = (Path(native.__file__).parent / "csrc" / "guards.h").read_text()
+    names = re.findall(r"\bk(\w+)", header.partition("enum Code {")[2].partition("}")[0])
+    assert [name.upper() for name in names[:-1]] == [s.name.replace("_", "") for s in NativeStep]

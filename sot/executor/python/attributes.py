@@ -25,6 +25,7 @@ from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import item_at, make_tuple
 from sot.executor.table import NO_KEYWORDS, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Abandon, Break
 from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
@@ -164,7 +165,7 @@ def _through_c_descriptor(
             return attribute
         if kind is _TUPLE_FIELD:
             index = attribute.value.__reduce__()[1][0]
-            trace.guard("{0}.__reduce__()[1][0] == {1}", attribute.symbol, index)
+            trace.guard(forms.FIELD_INDEX_EQUALS, attribute.symbol, index)
             return item_at(trace, owner, literal(index))
         if kind is not property:
             ensure_applies(attribute, owner)
@@ -249,9 +250,7 @@ def _load_thread_dict(trace: Trace, local: Var) -> None:
         raise unsupported("a thread-local object with an __init__")
     if "__dict__" not in local.slots:
         getter = threading.local.__getattribute__
-        own = trace.load(
-            getter(local.value, "__dict__"), "{1}({0}, '__dict__')", local.symbol, getter
-        )
+        own = trace.load(getter(local.value, "__dict__"), forms.LOCAL_DICT, local.symbol, getter)
         trace.adopt_dict(own)
         local.slots["__dict__"] = own
 
@@ -317,14 +316,14 @@ def _assign_on_class(trace: Trace, cls: Var, namespace: Var, name: str, value: V
     trace.lookups.clear()
     if value is None:
         type.__delattr__(cls.value, name)
-        trace.write(cls, "type.__delattr__({0}, {1})", name)
+        trace.write(cls, forms.inherited(type, "__delattr__", 1), name)
     elif step := increment_of(trace, namespace, old, value):
         type.__setattr__(cls.value, name, namespace.value[name] + step.amount)
-        form = f"type.__setattr__({{0}}, {{1}}, {{2}}[{{1}}] {step.sign} {{3}})"
+        form = forms.step_class_attribute(step.sign)
         trace.write(cls, form, Constant(name), namespace.symbol, step.symbol)
     else:
         type.__setattr__(cls.value, name, value.value)
-        trace.write(cls, "type.__setattr__({0}, {1}, {2})", Constant(name), value.symbol)
+        trace.write(cls, forms.inherited(type, "__setattr__", 2), Constant(name), value.symbol)
 
 
 def _assign_through(ex: Executor, attribute: Var, owner: Var, value: Var | None) -> Result:

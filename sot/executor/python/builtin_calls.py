@@ -30,6 +30,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import DONE, FALSE, NONE, SCALARS, TENSORS, Var, literal
@@ -238,7 +239,7 @@ def _convert(function: Function, ex: Executor, /, *args: Var, **kwargs: Var) -> 
         args = (*args, literal(""))
     method = None if type(args[0].value) in SCALARS else special(trace, args[0], name)
     if method is not None and method.value is type.__repr__ and args[0].known:
-        return trace.load(repr(args[0].value), "repr({0})", args[0].symbol)
+        return trace.load(repr(args[0].value), forms.REPR, args[0].symbol)
     if method is not None and method.value is vars(object).get(name):
         if function is str:
             return _convert(repr, ex, args[0])

@@ -24,6 +24,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Break, Fallback
 from sot.trace.symbols import Constant
 from sot.trace.trace import Trace
@@ -95,7 +96,7 @@ def _ensure_allocatable(trace: Trace, cls: Var) -> None:
     if lookup(trace, cls, "__del__") is not None:
         raise unsupported("making an object that has a finalizer")
     if type(cls.value) is not type:
-        trace.guard("not {1}({0}) & {2}", cls.symbol, Constant(class_flags), _ABSTRACT)
+        trace.guard_that(False, forms.HAS_FLAG, cls.symbol, Constant(class_flags), _ABSTRACT)
 
 
 def allocate(trace: Trace, new: Callable[..., Any], cls: Var, *args: Var) -> Var:
@@ -160,7 +161,7 @@ def _init_property(ex: Executor, target: Var, getter: Var) -> Var:
     assert target.slots is not None
     target.slots |= {"fget": getter, "fset": NONE, "fdel": NONE}
     if own is not None and "__doc__" in own.value:
-        documentation = trace.late(own.value["__doc__"], "{0}['__doc__']", own)
+        documentation = trace.late(own.value["__doc__"], forms.ITEM, own, "__doc__")
         mappings.note_write(trace, own, literal("__doc__"), documentation)
     return NONE
 
@@ -307,7 +308,7 @@ def _abstract_subclass_check(ex: Executor, cls: Var, other: Var) -> Var:
     key = ("abstract", id(cls.value), id(other.value))
     if key not in trace.memo:
         check = Constant(_abc._abc_subclasscheck)
-        trace.memo[key] = trace.guard_that(holds, "{2}({0}, {1})", cls.symbol, other.symbol, check)
+        trace.memo[key] = trace.guard_that(holds, forms.RELATE, cls.symbol, other.symbol, check)
     return boolean(holds)
 
 

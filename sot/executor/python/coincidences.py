@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import combinations, product
 from types import NoneType
 
+from sot.trace import forms
 from sot.trace.symbols import CONST, Constant, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import Var, class_dictoffset, class_mro
@@ -32,9 +33,9 @@ def _guard_ids(trace: Trace) -> None:
     if numbers:
         for number, symbol in trace.memo.get("id keys", {}).items():
             if number in numbers:
-                trace.guard("{0} == {1}", symbol, number)
+                trace.guard(forms.EQUALS, symbol, number)
             else:
-                trace.guard("{1} not in {0}", Constant(numbers), symbol)
+                trace.guard_that(False, forms.CONTAINS, Constant(numbers), symbol)
 
 
 def _guard_classes(trace: Trace) -> None:
@@ -53,7 +54,7 @@ def _guard_classes(trace: Trace) -> None:
         local = [symbol for symbol in group if symbol.stage != CONST]
         fixed = [symbol for symbol in group if symbol.stage == CONST]
         if len(local) * len(group) > _MOST_PAIRS:
-            trace.guard("len(set(map(id, {0}))) == {1}", tuple(group), len(group))
+            trace.guard(forms.ALL_DISTINCT, tuple(group), len(group))
         else:
             for one, other in [*combinations(local, 2), *product(local, fixed)]:
-                trace.guard("{0} is not {1}", one, other)
+                trace.guard_that(False, forms.IS, one, other)

@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sot.executor.python.polyfills import call_method
+from sot.trace import forms
 from sot.trace.signals import Break
-from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree, call_form
+from sot.trace.symbols import CONST, GRAPH, JOURNAL, START, Constant, Node, Symbol, Tree
 from sot.trace.symbols import symbols_in as _symbols_in
 from sot.trace.trace import Trace, too_early, tree_of
 from sot.trace.values import Var, literal
-
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
-_SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">="}
-OPERATOR_FORMS = {getattr(operator, name): f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()}
 
 # On sizes these cannot raise, so the graph may leave them out when nothing uses the result.
 _TOTAL = {getattr(operator, name) for name in "add sub mul neg lt le eq ne gt ge truth".split()}
@@ -64,22 +61,22 @@ def expression(trace: Trace, function: Callable[..., Any], trees: Sequence[Tree]
     if stage == JOURNAL:
         if function not in _TOTAL_ON_FLOATS:
             raise too_early()
-        return Symbol(JOURNAL, call_form(len(trees)), (Constant(function), *trees))
+        return Symbol(JOURNAL, forms.call(len(trees)), (Constant(function), *trees))
     if stage == GRAPH:
         on_data = any(isinstance(symbol, Node) and symbol.on_data for symbol in symbols)
         if hasattr(function, "__objclass__"):  # fx cannot name a C method
             function, trees = call_method, [function.__name__, *trees]
         return Node(pow if function is operator.pow else function, tuple(trees), None, on_data)
-    if function in OPERATOR_FORMS:
-        return Symbol(START, OPERATOR_FORMS[function], tuple(trees))
-    return Symbol(START, call_form(len(trees)), (Constant(function), *trees))
+    if function in forms.OPERATORS:
+        return Symbol(START, forms.OPERATORS[function], tuple(trees))
+    return Symbol(START, forms.call(len(trees)), (Constant(function), *trees))
 
 
 def _expect_type(
     trace: Trace, function: Callable[..., Any], symbol: Symbol, trees: Sequence[Tree], kind: type
 ) -> None:
     if not isinstance(symbol, Node):
-        trace.guard("type({0}) is {1}", symbol, Constant(kind))
+        trace.guard(forms.TYPE_IS, symbol, Constant(kind))
     elif not _has_one_type(function, trees):
         trace.graph.ensure_checkable(symbol)
         # fx cannot write a class as an argument.

@@ -7,6 +7,7 @@ from typing import Any
 from sot.executor.python.increments import increment_of
 from sot.executor.python.mappings import find_name
 from sot.executor.table import kind_of, unsupported
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, START, Constant, Symbol
 from sot.trace.trace import Trace
@@ -44,7 +45,7 @@ def field(trace: Trace, owner: Var, name: str) -> Var:
         if owner.fresh:
             raise unsupported(f"{name} of a new {kind_of(owner)}")
         value = getattr(owner.value, name)
-        var = slots[name] = trace.load(value, f"{{0}}.{name}", owner.symbol)
+        var = slots[name] = trace.load(value, forms.attribute(name), owner.symbol)
     return var
 
 
@@ -58,11 +59,11 @@ def member(trace: Trace, owner: Var, descriptor: Var, key: Any) -> Var | None:
     except (AttributeError, ValueError):
         var = None
         if not owner.fresh:
-            trace.guard("{2}({0}, {1})", owner.symbol, descriptor.symbol, Constant(_is_empty))
+            trace.guard(forms.RELATE, owner.symbol, descriptor.symbol, Constant(_is_empty))
     else:
         if owner.fresh:
             raise unsupported(f"{descriptor.value.__name__} of a new {kind_of(owner)}")
-        var = trace.require(value, "{1}.__get__({0})", owner.symbol, descriptor.symbol)
+        var = trace.require(value, forms.MEMBER, owner.symbol, descriptor.symbol)
         var.symbol.path ^= hash(descriptor.value.__name__)
     owner.slots[key] = var
     return var
@@ -97,19 +98,18 @@ def set_member(trace: Trace, owner: Var, descriptor: Var, key: Any, value: Var |
     trace.touch(owner, (descriptor, key))
     if value is None:
         descriptor.value.__delete__(owner.value)
-        trace.write(owner, "{1}.__delete__({0})", descriptor.symbol)
+        trace.write(owner, forms.DELETE_MEMBER, descriptor.symbol)
     elif step := increment_of(trace, owner, owner.slots.get(key), value):
         if descriptor is CELL_CONTENTS:
             owner.value.cell_contents += step.amount
-            trace.write(owner, f"{{0}}.cell_contents {step.sign}= {{1}}", step.symbol)
+            trace.write(owner, forms.step_cell(step.sign), step.symbol)
         else:
             field = descriptor.value
             field.__set__(owner.value, field.__get__(owner.value) + step.amount)
-            form = f"{{1}}.__set__({{0}}, {{1}}.__get__({{0}}) {step.sign} {{2}})"
-            trace.write(owner, form, descriptor.symbol, step.symbol)
+            trace.write(owner, forms.step_member(step.sign), descriptor.symbol, step.symbol)
     else:
         descriptor.value.__set__(owner.value, value.value)
-        trace.write(owner, "{1}.__set__({0}, {2})", descriptor.symbol, value.symbol)
+        trace.write(owner, forms.SET_MEMBER, descriptor.symbol, value.symbol)
         trace.hold(owner, value)
     owner.slots[key] = value
 
@@ -119,10 +119,10 @@ CELL_CONTENTS = literal(vars(types.CellType)["cell_contents"])
 
 def make_cell(trace: Trace, value: Var) -> Var:
     if value is NULL:
-        cell = trace.allocate(types.CellType(), "{0}()", Constant(types.CellType))
+        cell = trace.allocate(types.CellType(), forms.call(0), Constant(types.CellType))
     else:
         real = types.CellType(value.value)
-        cell = trace.allocate(real, "{0}({1})", Constant(types.CellType), value.symbol)
+        cell = trace.allocate(real, forms.call(1), Constant(types.CellType), value.symbol)
         trace.hold(cell, value)
     cell.slots = {"cell_contents": None if value is NULL else value}
     return cell
@@ -132,7 +132,9 @@ def read_cell(trace: Trace, cell: Var) -> Var | None:
     trace.use(cell)
     assert cell.slots is not None
     if "cell_contents" not in cell.slots and not _is_empty(cell.value, CELL_CONTENTS.value):
-        found = trace.require(cell.value.cell_contents, "{0}.cell_contents", cell.symbol)
+        found = trace.require(
+            cell.value.cell_contents, forms.attribute("cell_contents"), cell.symbol
+        )
         cell.slots["cell_contents"] = found
     return member(trace, cell, CELL_CONTENTS, "cell_contents")
 
@@ -150,13 +152,13 @@ def bind(function: Var, owner: Var) -> Var:
         if owner.value is None:
             raise unsupported("a method of None")
         value = function.value.__get__(owner.value, type(owner.value))
-        symbol = Symbol(JOURNAL, "{0}.__get__({1}, type({1}))", (function.symbol, owner.symbol))
+        symbol = Symbol(JOURNAL, forms.BOUND_TO_INSTANCE, (function.symbol, owner.symbol))
     elif kind is types.ClassMethodDescriptorType:
         value = function.value.__get__(None, owner.value)
-        symbol = Symbol(JOURNAL, "{0}.__get__(None, {1})", (function.symbol, owner.symbol))
+        symbol = Symbol(JOURNAL, forms.BOUND_TO_CLASS, (function.symbol, owner.symbol))
     else:
         value = types.MethodType(function.value, owner.value)
-        symbol = Symbol(JOURNAL, "{2}({0}, {1})", (function.symbol, owner.symbol, _METHOD))
+        symbol = Symbol(JOURNAL, forms.RELATE, (function.symbol, owner.symbol, _METHOD))
     var = Var(value, symbol)
     var.slots = {"__func__": function, "__self__": owner}
     var.virtual = owner.virtual
@@ -173,7 +175,7 @@ def mro_of(trace: Trace, cls: Var) -> list[Var]:
     if found is None:
         bases = class_mro(cls.value)
         if _is_mutable(cls.value):
-            trace.guard("{1}({0}) is {2}", cls.symbol, Constant(class_mro), Constant(bases))
+            trace.guard(forms.HAS_MRO, cls.symbol, Constant(class_mro), Constant(bases))
         found = trace.memo[key] = [trace.constant(base) for base in bases]
     return found
 
@@ -192,7 +194,7 @@ def namespace_of(trace: Trace, cls: Var) -> Var:
         if cls.known:
             var = trace.constant(real)
         else:
-            var = trace.load(real, "{1}({0})", cls.symbol, Constant(class_dict))
+            var = trace.load(real, forms.APPLY, cls.symbol, Constant(class_dict))
             trace.use(var)
         cls.slots["namespace"] = var
     return var
@@ -247,7 +249,7 @@ def give_dict(trace: Trace, tensor: Var) -> None:
         if same.symbol.stage == GRAPH:
             give_dict(trace, same)
     elif "__dict__" not in slots:
-        own = slots["__dict__"] = trace.allocate(vars(tensor.value), "{0}.__dict__", tensor.symbol)
+        own = slots["__dict__"] = trace.allocate(vars(tensor.value), forms.DICT, tensor.symbol)
         own.contents = Entries(True)
         tensor.symbol.writes = [own.symbol]
 
@@ -265,7 +267,7 @@ def _load_dict(trace: Trace, owner: Var) -> Var | None:
         return trace.constant(real)
     getter = special(trace, owner, "__getattribute__")
     plain = getter is not None and type(getter.value) is types.WrapperDescriptorType
-    form, how = ("{0}.__dict__", None) if plain else ("{1}.__get__({0})", descriptor.symbol)
+    form, how = (forms.DICT, None) if plain else (forms.MEMBER, descriptor.symbol)
     if not owner.fresh:
         var = trace.load(real, form, owner.symbol, how)
         trace.adopt_dict(var)

@@ -4,6 +4,7 @@ import operator
 
 from sot.executor.base import Executor
 from sot.executor.table import native, unsupported
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, JOURNAL, START, Parameter, Symbol
@@ -40,15 +41,15 @@ def same(trace: Trace, left: Var, right: Var) -> bool:
         if trace.use(left) is not trace.use(right):
             return False
         if left.symbol.stage <= START and right.symbol.stage <= START:
-            return trace.guard_that(holds, "{2}({0}, {1})", left.symbol, right.symbol, operator.is_)
+            return trace.guard_that(holds, forms.RELATE, left.symbol, right.symbol, operator.is_)
     if kind is bool and type(right.value) is bool:
         return trace.pin(left) is trace.pin(right)
     if left.symbol.stage <= START and right.symbol.stage <= START:
         if holds and not left.typed and right.known and kind not in SCALARS:
-            trace.guard("{0} is {1}", left.symbol, right.symbol)
+            trace.guard(forms.IS, left.symbol, right.symbol)
             left.become(right)
         else:
-            trace.guard("{0} is {1}" if holds else "{0} is not {1}", left.symbol, right.symbol)
+            trace.guard_that(holds, forms.IS, left.symbol, right.symbol)
         return holds
     if trace.use(left) is not trace.use(right):
         return False
@@ -59,7 +60,7 @@ def same(trace: Trace, left: Var, right: Var) -> bool:
     if kind is tuple and not (left.value and right.value):
         outer = right if left.fresh else left
         if outer.symbol.stage == START:
-            trace.guard_that(bool(outer.value), "{0}", outer.symbol)
+            trace.guard_that(bool(outer.value), forms.TRUE, outer.symbol)
     return holds
 
 
@@ -97,7 +98,7 @@ def _id(ex: Executor, subject: Var) -> Var:
         raise unsupported("the id of this value")
     subject = origin_of(subject) if type(subject.value) in TENSORS else subject
     stage = START if subject.symbol.stage <= START else JOURNAL
-    token = Var(id(subject.value), Symbol(stage, "id({0})", (subject.symbol,)))
+    token = Var(id(subject.value), Symbol(stage, forms.ID, (subject.symbol,)))
     token.symbolic, token.slots = True, {"identity": subject}
     return token
 

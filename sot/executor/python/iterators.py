@@ -31,6 +31,7 @@ from sot.executor.table import (
 from sot.executor.virtuals import make_adapter, make_cursor, make_walk
 from sot.instructions import semantics
 from sot.instructions.versions import VERSION
+from sot.trace import forms
 from sot.trace.signals import Break, Raised
 from sot.trace.symbols import Constant
 from sot.trace.trace import Trace
@@ -242,7 +243,7 @@ def _advance_walk(trace: Trace, walk: Walk) -> Var:
     else:
         walk.version = Walk.ENDED
     next(walk.real.value, None)
-    trace.write(walk.real, Walk.STEP)
+    trace.write(walk.real, forms.ADVANCE)
     return item
 
 
@@ -252,7 +253,7 @@ def _recheck(trace: Trace, walk: Walk) -> None:
     trace.use(container), trace.use(keys), trace.use(walk.real)
     unchanged = container.contents.written is None and trace.guard_that(
         _has_keys(container.value, keys.value),
-        "{2}({0}, {1})",
+        forms.RELATE,
         container.symbol,
         keys.symbol,
         Constant(_has_keys),

@@ -31,6 +31,7 @@ from sot.executor.pytorch import modes
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.table import Result, native, native_family, register, unsupported
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import START, Constant, Symbol
 from sot.trace.trace import Trace, values_of
@@ -150,7 +151,7 @@ def _follow(ex: Executor, reference: Var) -> Var:
         and not _is_local(ex, reference.value())
     ):
         raise unsupported("following a weak reference after a write")
-    return ex.trace.load(reference.value(), "{1}({0})", reference.symbol, weakref.ref.__call__)
+    return ex.trace.load(reference.value(), forms.APPLY, reference.symbol, weakref.ref.__call__)
 
 
 def _is_local(ex: Executor, target: Any) -> bool:
@@ -188,7 +189,7 @@ def _getter(kind: type, ex: Executor, *keys: Var) -> Var:
 @native(vars(operator.itemgetter)["__call__"], vars(operator.attrgetter)["__call__"])
 def _call_getter(ex: Executor, getter: Var, owner: Var) -> Result:
     keys = (getter.slots or {}).get("keys")
-    keys = keys or ex.trace.load(getter.value.__reduce__()[1], "{0}.__reduce__()[1]", getter.symbol)
+    keys = keys or ex.trace.load(getter.value.__reduce__()[1], forms.REDUCED, getter.symbol)
     by_item = type(getter.value) is operator.itemgetter
     return ex.run(polyfills.get_items if by_item else polyfills.get_attributes, keys, owner)
 
@@ -209,12 +210,12 @@ def _call_cached(ex: Executor, function: Var, /, *args: Var, **kwargs: Var) -> V
     given = tuple(trees[: len(args)]), dict(zip(kwargs, trees[len(args) :], strict=True))
     values = tuple(values_of(args)), {name: var.value for name, var in kwargs.items()}
     path = hash((function.symbol.path, *[id(type(arg.value)) for arg in every]))
-    symbol = Symbol(START, "{1}({0}, {2}, {3})", (function.symbol, _PEEK, *given), path)
+    symbol = Symbol(START, forms.applied(2), (function.symbol, _PEEK, *given), path)
     found = Var(_peek(function.value, *values), symbol, False)
     if same(trace, found, DONE):
         raise Break("cache-miss", "a cached function has yet to compute this result")
     function.value(*values[0], **values[1])
-    trace.write(function, "{0}(*{1}, **{2})", *given)
+    trace.write(function, forms.CALL_SPREAD_KEYWORDS, *given)
     return found
 
 
@@ -315,7 +316,7 @@ def _context_get(ex: Executor, variable: Var, default: Var | None = None) -> Var
         own = _default_of(variable.value)
     except LookupError:
         raise Break("error", "this context variable has no value") from None
-    return trace.require(own, "{1}({0})", variable.symbol, Constant(_default_of))
+    return trace.require(own, forms.APPLY, variable.symbol, Constant(_default_of))
 
 
 def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
@@ -328,7 +329,7 @@ def _context_value(trace: Trace, variable: Var) -> Var:
     value = variable.slots.get("value")
     if value is None:
         value = trace.load(
-            variable.value.get(DONE.value), "{0}.get({1})", variable.symbol, DONE.symbol
+            variable.value.get(DONE.value), forms.method("get", 1), variable.symbol, DONE.symbol
         )
         variable.slots["value"] = value
     return value
@@ -341,7 +342,7 @@ def _context_set(ex: Executor, variable: Var, value: Var) -> Var:
         raise unsupported("an iterator in a context variable")
     earlier = _context_value(trace, variable)
     token = Var(
-        variable.value.set(value.value), trace.write(variable, "{0}.set({1})", value.symbol)
+        variable.value.set(value.value), trace.write(variable, forms.method("set", 1), value.symbol)
     )
     assert variable.slots is not None
     token.slots = {"earlier": earlier, "follows": variable.slots.get("token")}
@@ -364,7 +365,7 @@ def _context_reset(ex: Executor, variable: Var, token: Var) -> Var:
         raise unsupported("this reset of a context variable")
     variable.value.reset(token.value)
     trace.effects.remove(token.symbol)
-    trace.write(token, "{1}.reset({0})", variable.symbol)
+    trace.write(token, forms.RESET_BY_TOKEN, variable.symbol)
     variable.slots |= {"value": token.slots["earlier"], "token": token.slots["follows"]}
     return NONE
 
@@ -374,9 +375,9 @@ def _reset_earlier(trace: Trace, variable: Var, token: Var) -> Var:
         variable.value.reset(token.value)
     except (RuntimeError, ValueError):
         raise Break("error", "this token cannot be used") from None
-    trace.guard("{0}.var is {1}", token.symbol, variable.symbol)
-    trace.write(variable, "{0}.reset({1})", token.symbol)
-    value = trace.load(_replaced(token.value), "{1}({0})", token.symbol, Constant(_replaced))
+    trace.guard(forms.HAS_VARIABLE, token.symbol, variable.symbol)
+    trace.write(variable, forms.method("reset", 1), token.symbol)
+    value = trace.load(_replaced(token.value), forms.APPLY, token.symbol, Constant(_replaced))
     assert variable.slots is not None
     variable.slots |= {"value": value, "token": None}
     return NONE

@@ -29,6 +29,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant
 from sot.trace.trace import Trace
@@ -380,7 +381,7 @@ def _through_proxy(method: Any, ex: Executor, proxy: Var, *args: Var) -> Result:
     assert proxy.slots is not None
     mapping = proxy.slots.get("mapping")
     if mapping is None:
-        mapping = trace.load(referent(proxy.value), "{1}({0})", proxy.symbol, Constant(referent))
+        mapping = trace.load(referent(proxy.value), forms.APPLY, proxy.symbol, Constant(referent))
         proxy.slots["mapping"] = mapping
     if name in _THROUGH_PROXY:
         return ex.call(trace.constant(_THROUGH_PROXY[name]), [mapping, *args], NO_KEYWORDS)

@@ -13,6 +13,8 @@ from sot.executor.python.identity import origin_of
 from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import items_of
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
+from sot.trace import forms
+from sot.trace.forms import Form
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, START, Constant, Tree
 from sot.trace.trace import Trace, tree_of
@@ -57,7 +59,7 @@ def make_dict(trace: Trace, pairs: Iterable[tuple[Var, Var]]) -> Var:
         plain = key_of(trace, key)[0]
         key = entries.keys.setdefault(plain, key)
         entries.found[plain], real[plain], display[key.symbol] = value, value.value, value.symbol
-    var = trace.allocate(real, "{0}", display)
+    var = trace.allocate(real, forms.ITSELF, display)
     var.contents = entries
     for stored in filter(None, entries.found.values()):
         trace.hold(var, stored)
@@ -94,7 +96,7 @@ def key_of(trace: Trace, key: Var) -> tuple[Any, Tree]:
         raise unsupported(f"a {kind_of(key)} as a key")
     if class_flags(kind) & HEAP_TYPE and ("equality", id(kind)) not in trace.memo:
         trace.memo["equality", id(kind)] = kind
-        trace.guard("{1}({0})", trace.type_of(key).symbol, Constant(has_plain_equality))
+        trace.guard(forms.APPLY, trace.type_of(key).symbol, Constant(has_plain_equality))
     if issubclass(kind, tuple):
         trees = tuple(key_of(trace, item)[1] for item in items_of(trace, key))
         return key.value, FRESH if any(tree is FRESH for tree in trees) else trees
@@ -139,11 +141,9 @@ def _contents(trace: Trace, var: Var) -> Entries:
     return var.contents
 
 
-def _membership(var: Var) -> str:
+def _membership(var: Var) -> Form:
     base = base_of(var)
-    return (
-        "{1} in {0}" if type(var.value) is base else f"{base.__name__}.__contains__({{0}}, {{1}})"
-    )
+    return forms.CONTAINS if type(var.value) is base else forms.inherited(base, "__contains__", 1)
 
 
 def _read(trace: Trace, var: Var, key: Any, tree: Tree) -> Var | None:
@@ -151,13 +151,10 @@ def _read(trace: Trace, var: Var, key: Any, tree: Tree) -> Var | None:
     present = base.__contains__(real, key)
     if present and (base is dict or base is OrderedDict):
         if type(real) is base:
-            return trace.require(real[key], "{0}[{1}]", var.symbol, tree)
+            return trace.require(real[key], forms.ITEM, var.symbol, tree)
         trace.guard(_membership(var), var.symbol, tree)
-        return trace.load(dict.get(real, key), "dict.get({0}, {1})", var.symbol, tree)
-    if type(real) is base and not present:
-        trace.guard("{1} not in {0}", var.symbol, tree)
-    else:
-        trace.guard_that(present, _membership(var), var.symbol, tree)
+        return trace.load(dict.get(real, key), forms.inherited(dict, "get", 1), var.symbol, tree)
+    trace.guard_that(present, _membership(var), var.symbol, tree)
     return literal(True) if present else None
 
 
@@ -215,20 +212,16 @@ def keys_of(trace: Trace, var: Var) -> list[Var]:
 
 def _guard_keys(trace: Trace, var: Var, original: list[Any]) -> None:
     base, entries = base_of(var), var.contents
-    form = "[*{0}]" if type(var.value) is base else f"[*{base.__name__}.__iter__({{0}})]"
-    listing = trace.load(original, form, var.symbol).symbol
+    through = None if type(var.value) is base else base
+    listing = trace.load(original, forms.listing(through), var.symbol).symbol
     if trace.history.varies(listing.path, len(original)):
         trace.ensure_steady(str(len(original)))
     if all(type(key) is str for key in original):
-        trace.guard(
-            f"{{{{*map(type, {form[2:-1]})}}}} <= {{{{str}}}} and {form} == {{1}}",
-            var.symbol,
-            literal(original).symbol,
-        )
+        trace.guard(forms.has_keys(through), var.symbol, Constant(original))
         keys = [literal(key) for key in original]
     else:
-        trace.guard("len({0}) == {1}", listing, len(original))
-        keys = [trace.load(key, "{0}[{1}]", listing, at) for at, key in enumerate(original)]
+        trace.guard(forms.HAS_LENGTH, listing, len(original))
+        keys = [trace.load(key, forms.ITEM, listing, at) for at, key in enumerate(original)]
         for key in keys:
             key_of(trace, key)
     for key in keys:
@@ -262,7 +255,7 @@ def size_of(trace: Trace, var: Var) -> Var:
     size = base.__len__(var.value)
     if entries.complete:
         return literal(size)
-    form = "len({0})" if type(var.value) is base else f"{base.__name__}.__len__({{0}})"
+    form = forms.LENGTH if type(var.value) is base else forms.inherited(base, "__len__")
     length = trace.load(size, form, var.symbol)
     length.typed = True
     return length
@@ -273,8 +266,8 @@ def is_filled(trace: Trace, var: Var) -> bool:
     if entries.complete or entries.written is not None:
         return bool(size_of(trace, var).value)
     filled = base.__len__(var.value) > 0
-    form = "{0}" if type(var.value) is base else f"{base.__name__}.__len__({{0}})"
-    trace.guard(form if filled else f"not {form}", var.symbol)
+    form = forms.TRUE if type(var.value) is base else forms.inherited(base, "__len__")
+    trace.guard_that(filled, form, var.symbol)
     entries.read_any = True
     if not filled:
         entries.complete = True
@@ -326,15 +319,13 @@ def store(trace: Trace, var: Var, key: Var, value: Var) -> None:
     step = increment_of(trace, var, old, value)
     if step and type(var.value) in (base, defaultdict):
         var.value[key.value] += step.amount
-        trace.write(var, f"{{0}}[{{1}}] {step.sign}= {{2}}", key.symbol, step.symbol)
+        trace.write(var, forms.step_item(step.sign), key.symbol, step.symbol)
     elif step:
         base.__setitem__(var.value, key.value, dict.__getitem__(var.value, key.value) + step.amount)
-        total = f"dict.__getitem__({{0}}, {{1}}) {step.sign} {{2}}"
-        form = f"{base.__name__}.__setitem__({{0}}, {{1}}, {total})"
-        trace.write(var, form, key.symbol, step.symbol)
+        trace.write(var, forms.step_item(step.sign, base), key.symbol, step.symbol)
     elif type(var.value) is base:
         var.value[key.value] = value.value
-        trace.write(var, "{0}[{1}] = {2}", key.symbol, value.symbol)
+        trace.write(var, forms.SET_ITEM, key.symbol, value.symbol)
     else:
         trace.mutate(base.__setitem__, var, key, value)
 

@@ -20,6 +20,7 @@ from sot.executor.python.identity import same
 from sot.executor.python.sequences import item_at
 from sot.executor.pytorch import tensor_attributes
 from sot.executor.table import kind_of, unsupported
+from sot.trace import forms
 from sot.trace.symbols import Constant
 from sot.trace.values import (
     HEAP_TYPE,
@@ -62,7 +63,7 @@ def _slot_key(ex: Executor, descriptor: Var) -> Any:
     """The key of a `__slots__` entry of a Python class, or None for a field of a C type."""
     real = descriptor.value
     if not descriptor.known:
-        ex.trace.guard("{0}.__name__ == {1}", descriptor.symbol, real.__name__)
+        ex.trace.guard(forms.HAS_NAME, descriptor.symbol, real.__name__)
     flags = real.__objclass__.__flags__
     if (
         type(real) is types.MemberDescriptorType
@@ -104,7 +105,7 @@ def read(ex: Executor, owner: Var, descriptor: Var) -> Var | None:
 
 def _read_late(ex: Executor, owner: Var, descriptor: Var) -> Var:
     value = descriptor.value.__get__(owner.value)
-    var = ex.trace.late(value, "{1}.__get__({0})", owner, descriptor.symbol)
+    var = ex.trace.late(value, forms.MEMBER, owner, descriptor.symbol)
     if type(value) is types.TracebackType and "locals" in (owner.slots or ()):
         var.typed = True  # This segment has added an entry, so there is one.
     return var
@@ -115,7 +116,9 @@ def _read_dict(ex: Executor, owner: Var) -> Var:
     if issubclass(type(owner.value), type):
         namespace = namespace_of(trace, owner)
         proxy = types.MappingProxyType
-        var = trace.allocate(proxy(namespace.value), "{0}({1})", Constant(proxy), namespace.symbol)
+        var = trace.allocate(
+            proxy(namespace.value), forms.call(1), Constant(proxy), namespace.symbol
+        )
         var.slots = {"mapping": namespace}
         return var
     found = instance_dict(trace, owner)

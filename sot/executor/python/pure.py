@@ -15,8 +15,9 @@ from sot.executor.python.fields import field
 from sot.executor.python.sequences import items_of
 from sot.executor.python.set_order import note_members
 from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsupported
+from sot.trace import forms
 from sot.trace.signals import Break
-from sot.trace.symbols import Constant, Tree, call_form
+from sot.trace.symbols import Constant, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import (
     HEAP_TYPE,
@@ -141,7 +142,7 @@ def _adopt(
         raise unsupported(f"a C function that makes a {kind.__name__}")
     keywords = {name: var.symbol for name, var in kwargs.items()}
     symbols = [arg.symbol for arg in args]
-    form = call_form(len(args), bool(kwargs))
+    form = forms.call(len(args), bool(kwargs))
     var = trace.allocate(value, form, Constant(function), *symbols, keywords)
     if kind is list:
         var.contents = Items([trace.constant(item) for item in value])
@@ -168,7 +169,7 @@ def from_numpy(trace: Trace, var: Var) -> Var | None:
     if not is_from_numpy(type(var.value), "float", "int", "uint"):
         return None
     number = var.value.item()
-    return literal(number) if var.known else trace.load(number, "{0}.item()", var.symbol)
+    return literal(number) if var.known else trace.load(number, forms.method("item"), var.symbol)
 
 
 def fold_ufunc(trace: Trace, ufunc: Var, args: Sequence[Var]) -> Var:

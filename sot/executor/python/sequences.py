@@ -9,6 +9,8 @@ import torch
 
 from sot.executor.python.expressions import compute
 from sot.executor.table import MOST_ITEMS, kind_of, unsupported
+from sot.trace import forms
+from sot.trace.forms import Form
 from sot.trace.signals import Break
 from sot.trace.symbols import JOURNAL, START, Constant, Symbol
 from sot.trace.trace import Trace
@@ -28,7 +30,7 @@ def is_sequence(var: Var) -> bool:
 
 
 def make_tuple(items: list[Var]) -> Var:
-    symbol = Symbol(JOURNAL, "{0}", (tuple([item.symbol for item in items]),))
+    symbol = Symbol(JOURNAL, forms.ITSELF, (tuple([item.symbol for item in items]),))
     var = Var(tuple([item.value for item in items]), symbol)
     var.contents = Items(items)
     for item in items:
@@ -38,7 +40,9 @@ def make_tuple(items: list[Var]) -> Var:
 
 
 def make_list(trace: Trace, items: list[Var]) -> Var:
-    var = trace.allocate([item.value for item in items], "{0}", [item.symbol for item in items])
+    var = trace.allocate(
+        [item.value for item in items], forms.ITSELF, [item.symbol for item in items]
+    )
     var.contents = Items(items)
     for item in items:
         trace.hold(var, item)
@@ -58,10 +62,10 @@ def make_like(trace: Trace, kind: type, items: list[Var]) -> Var:
     return var
 
 
-def _form(var: Var, exact: str, method: str) -> str:
+def _form(var: Var, exact: Form, method: str, count: int = 0) -> Form:
     """Subclasses are read through the base class, so that a guard runs no override."""
     base = base_of(var)
-    return exact if type(var.value) is base else f"{base.__name__}.{method}"
+    return exact if type(var.value) is base else forms.inherited(base, method, count)
 
 
 def _contents(trace: Trace, var: Var) -> Items:
@@ -77,7 +81,7 @@ def _contents(trace: Trace, var: Var) -> Items:
 def _length_at_start(trace: Trace, var: Var, items: Items) -> Var:
     if items.length is None:
         count = base_of(var).__len__(var.value) if items.original is None else len(items.original)
-        items.length = trace.load(count, _form(var, "len({0})", "__len__({0})"), var.symbol)
+        items.length = trace.load(count, _form(var, forms.LENGTH, "__len__"), var.symbol)
         items.length.typed = True
     return items.length
 
@@ -85,7 +89,7 @@ def _length_at_start(trace: Trace, var: Var, items: Items) -> Var:
 def _load(trace: Trace, var: Var, items: Items, index: int, values: Any) -> Var:
     item = items.loaded.get(index)
     if item is None:
-        form = _form(var, "{0}[{1}]", "__getitem__({0}, {1})")
+        form = _form(var, forms.ITEM, "__getitem__", 1)
         value = base_of(var).__getitem__(values, index)
         item = items.loaded[index] = trace.load(value, form, var.symbol, index)
     return item
@@ -103,7 +107,7 @@ def items_of(trace: Trace, var: Var) -> Any:
         found += items.tail
         if base_of(var) is deque:
             bound = vars(deque)["maxlen"]
-            trace.guard("{1}.__get__({0}) == {2}", var.symbol, bound, bound.__get__(var.value))
+            trace.guard(forms.MEMBER_EQUALS, var.symbol, bound, bound.__get__(var.value))
             items.all = deque(found, bound.__get__(var.value))
         else:
             items.all = found
@@ -128,7 +132,7 @@ def is_filled(trace: Trace, var: Var) -> bool:
     if items.tail:
         return True
     filled = base_of(var).__len__(var.value) > 0
-    return trace.guard_that(filled, _form(var, "{0}", "__len__({0})"), var.symbol)
+    return trace.guard_that(filled, _form(var, forms.TRUE, "__len__"), var.symbol)
 
 
 def item_at(trace: Trace, var: Var, index: Var) -> Var:
@@ -142,7 +146,7 @@ def item_at(trace: Trace, var: Var, index: Var) -> Var:
     within = -count <= index.value < count
     free = not trace.settle(index) and index.symbol.stage == START
     if free and within and not var.fresh and not items.version:
-        form = _form(var, "{0}[{1}]", "__getitem__({0}, {1})")
+        form = _form(var, forms.ITEM, "__getitem__", 1)
         item = trace.require(
             base.__getitem__(var.value, index.value), form, var.symbol, index.symbol
         )
@@ -181,7 +185,7 @@ def append(trace: Trace, var: Var, item: Var) -> None:
     trace.hold(var, item)
     if type(var.value) is base:
         var.value.append(item.value)
-        trace.write(var, "{0}.append({1})", item.symbol)
+        trace.write(var, forms.APPEND, item.symbol)
     else:
         trace.mutate(base.append, var, item)
 

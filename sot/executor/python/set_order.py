@@ -7,6 +7,7 @@ fixed if the hashes are. Any other set is gone through in the next segment, wher
 from collections.abc import Iterable
 
 from sot.executor.python.mappings import is_set, keys_of
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import START
 from sot.trace.trace import Trace
@@ -56,5 +57,5 @@ def _fix_order(trace: Trace, container: Var) -> bool:
             trace.ensure_steady(hashes)
         except Break:
             return False
-        trace.guard("tuple(map(hash, {0})) == {1}", tuple(outer), hashes)
+        trace.guard(forms.HAS_HASHES, tuple(outer), hashes)
     return True

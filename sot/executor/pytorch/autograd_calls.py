@@ -22,6 +22,7 @@ from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import NO_KEYWORDS, Keywords, Result, native, native_family, unsupported
 from sot.instructions import Op, decode
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant
@@ -118,7 +119,7 @@ def _leaves(trace: Trace, test: Callable[..., bool]) -> list[Var]:
     outer = [var for var in leaves if var.symbol.stage != GRAPH]
     holds = all(test(v.value, trace.memo.get(("unwatched", id(v.value)))) for v in outer)
     symbols = tuple(var.symbol for var in outer)
-    if not trace.guard_that(holds, "all(map({1}, {0}))", symbols, Constant(test)):
+    if not trace.guard_that(holds, forms.ALL_PASS, symbols, Constant(test)):
         raise Break("autograd", "a hook must run during this backward pass")
     return leaves
 

@@ -14,6 +14,7 @@ from sot.executor.python.expressions import compute
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords
 from sot.private_torch import owns_storage
+from sot.trace import forms
 from sot.trace.symbols import START, Constant, Node
 from sot.trace.trace import Trace
 from sot.trace.values import Var, literal
@@ -70,9 +71,9 @@ def read(trace: Trace, tensor: Var) -> Var | None:
     start, added = count
     if start + added != tensor.value.item() or not _is_countable(tensor.value):
         return None
-    value = trace.load(start, "{0}.item()", tensor.symbol)
+    value = trace.load(start, forms.method("item"), tensor.symbol)
     value.typed = value.symbolic = True
-    trace.guard("{1}({0})", tensor.symbol, Constant(_is_countable))
+    trace.guard(forms.APPLY, tensor.symbol, Constant(_is_countable))
     trace.keyed[torch.Tensor][id(tensor.value)] = tensor.symbol
     trace.memo["counter", id(tensor.value)] = tensor
     return compute(trace, operator.add, value, literal(added))

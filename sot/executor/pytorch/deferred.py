@@ -11,6 +11,7 @@ import torch
 from sot import private_torch
 from sot.executor.base import Executor
 from sot.instructions import Op, only_raises
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Split
 from sot.trace.symbols import GRAPH, JOURNAL, Node, Symbol
@@ -33,7 +34,9 @@ def _read_later(trace: Trace, tensor: Var) -> Symbol:
 def item(ex: Executor, tensor: Var) -> Var | None:
     if not _can_wait(ex, tensor):
         return None
-    var = Var(tensor.value.item(), Symbol(JOURNAL, "{0}.item()", (_read_later(ex.trace, tensor),)))
+    var = Var(
+        tensor.value.item(), Symbol(JOURNAL, forms.method("item"), (_read_later(ex.trace, tensor),))
+    )
     var.symbolic = True
     return var
 

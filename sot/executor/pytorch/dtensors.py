@@ -32,6 +32,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.private_torch import Operator, dtensor
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import Constant
@@ -55,17 +56,17 @@ def _prepare(trace: Trace) -> None:
         trace.graph.is_distributed = True
         trace.history.expect_change(subclasses.STATIC_SIZES)
         read = dtensor.switches
-        trace.guard("{0}() == {1}", Constant(read), Constant(read()))
+        trace.guard(forms.RESULT_EQUALS, Constant(read), Constant(read()))
 
 
 def _guard(trace: Trace, var: Var) -> None:
     if not dtensor.has_plain_shard(var.value):
-        trace.guard("not {1}({0})", var.symbol, Constant(dtensor.has_plain_shard))
+        trace.guard_that(False, forms.APPLY, var.symbol, Constant(dtensor.has_plain_shard))
         raise unsupported("a DTensor whose local tensor is not plain, or still on its way,")
     _prepare(trace)
     read = dtensor.sharding_of
-    sharding = trace.load(read(var.value), "{1}({0})", var.symbol, Constant(read))
-    trace.guard("{0} == {1}", sharding.symbol, Constant(sharding.value))
+    sharding = trace.load(read(var.value), forms.APPLY, var.symbol, Constant(read))
+    trace.guard(forms.EQUALS, sharding.symbol, Constant(sharding.value))
 
 
 class _Watcher(dtensor.Observer):

@@ -7,6 +7,7 @@ import torch
 from sot.executor.pytorch import tensor_table as table
 from sot.executor.table import Keywords
 from sot.private_torch import storage_identity
+from sot.trace import forms
 from sot.trace.symbols import Constant, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import NONE, Var
@@ -52,22 +53,22 @@ def may_be_refused(trace: Trace, tensors: list[Var], written: list[Var]) -> bool
         if var.value.is_inference():
             return True
         if not var.value.requires_grad or not is_recorded:
-            _guard_once(trace, "not ({1}({0}))", var.contents.base, torch.Tensor.is_inference)
+            _guard_once(trace, False, var.contents.base, torch.Tensor.is_inference)
     storages = {var.contents.base: storage_identity(var.value) for var in outer}
     if not targets or len(storages) < 2:
         return False
     if len(set(storages.values())) < len(storages):
         return True
-    _guard_once(trace, "{1}({0})", tuple(storages), _are_apart)
+    _guard_once(trace, True, tuple(storages), _are_apart)
     return False
 
 
 def _guard_once(
-    trace: Trace, form: str, subject: Symbol | tuple[Symbol, ...], test: object
+    trace: Trace, holds: bool, subject: Symbol | tuple[Symbol, ...], test: object
 ) -> None:
     if (test, subject) not in trace.memo:
         trace.memo[test, subject] = True
-        trace.guard(form, subject, Constant(test))
+        trace.guard_that(holds, forms.APPLY, subject, Constant(test))
 
 
 def _are_apart(tensors: tuple[torch.Tensor, ...]) -> bool:

@@ -9,6 +9,7 @@ from sot.executor.pytorch.subclasses import SHARDED
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.table import unsupported
 from sot.private_torch import has_backward_hooks, has_gradient_hooks, has_no_accumulator
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.symbols import GRAPH, JOURNAL, Symbol
 from sot.trace.trace import Trace
@@ -23,10 +24,12 @@ def read(trace: Trace, tensor: Var) -> Var:
     slots = tensor.slots
     found = slots.get("grad")
     if found is None and tensor.symbol.stage != GRAPH:
-        trace.guard("{0}.is_leaf", tensor.symbol)
+        trace.guard(forms.IS_LEAF, tensor.symbol)
         trace.grad_owners[id(tensor.value)] = tensor.symbol
         trace.memo["owner", id(tensor.value)] = tensor
-        found = slots["grad"] = trace.load(tensor.value.grad, "{0}.grad", tensor.symbol)
+        found = slots["grad"] = trace.load(
+            tensor.value.grad, forms.attribute("grad"), tensor.symbol
+        )
     return found or NONE
 
 
@@ -42,14 +45,14 @@ def assign(trace: Trace, tensor: Var, value: Var) -> None:
     trace.touch(tensor, "grad")
     tensor.slots["grad"], tensor.value.grad = value, value.value
     if tensor.symbol.stage == GRAPH:
-        entry = Symbol(JOURNAL, "{0}.grad = {1}", (tensor.symbol, value.symbol))
+        entry = Symbol(JOURNAL, forms.SET_GRAD, (tensor.symbol, value.symbol))
         tensor.symbol.writes = [*(tensor.symbol.writes or ()), entry]
         return
     # Only the last write counts, so that a gradient which is used up is no output of the graph.
     key = "grad", id(tensor.value)
     if key in trace.memo:
         trace.effects.remove(trace.memo[key])
-    trace.memo[key] = trace.write(tensor, "{0}.grad = {1}", value.symbol)
+    trace.memo[key] = trace.write(tensor, forms.SET_GRAD, value.symbol)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -8,8 +8,9 @@ import torch
 from sot import private_torch
 from sot.executor.base import Executor
 from sot.executor.table import native, native_family, unsupported
+from sot.trace import forms
 from sot.trace.signals import Abandon
-from sot.trace.symbols import START, Constant, Node, Symbol, call_form
+from sot.trace.symbols import START, Constant, Node, Symbol
 from sot.trace.trace import Trace
 from sot.trace.values import FALSE, NONE, TENSORS, Var, literal
 
@@ -30,7 +31,7 @@ def read(trace: Trace, reader: Callable[..., Any], *args: Any) -> Var:
             value = reader(*args)
         except Exception:
             raise unsupported(f"{reader.__name__} with these arguments") from None
-        symbol = Symbol(START, call_form(len(args)), (Constant(reader), *args), hash(key))
+        symbol = Symbol(START, forms.call(len(args)), (Constant(reader), *args), hash(key))
         var = trace.memo[key] = Var(value, symbol, False)
     return var
 
@@ -38,7 +39,7 @@ def read(trace: Trace, reader: Callable[..., Any], *args: Any) -> Var:
 def _pinned(trace: Trace, reader: Callable[..., Any], *args: Any) -> Any:
     var = read(trace, reader, *args)
     if not var.known:
-        form = "{0} == {1}" if type(var.value) in (int, str, torch.device) else "{0} is {1}"
+        form = forms.EQUALS if type(var.value) in (int, str, torch.device) else forms.IS
         trace.guard(form, var.symbol, Constant(var.value))
         var.typed = var.known = True
     return var.value

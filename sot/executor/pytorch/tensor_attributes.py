@@ -12,6 +12,7 @@ from sot.executor.pytorch import gradients, modes, tensors
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import Keywords, unsupported
+from sot.trace import forms
 from sot.trace.graph import BY_DATA, FIXED
 from sot.trace.signals import Split
 from sot.trace.symbols import GRAPH, Node
@@ -40,7 +41,7 @@ def read(ex: Executor, tensor: Var, name: str) -> Var:
     if name == "grad":
         return gradients.read(trace, tensor)
     if name in _OF_SOURCES:
-        return _read_source(trace, tensor, name, "")
+        return _read_source(trace, tensor, name, call=False)
     layout = facts_of(trace, tensor).layout
     if name in _ALWAYS_FIXED or name in ("shape", "nbytes") and layout == FIXED:
         return literal(getattr(tensor.value, name))
@@ -69,7 +70,7 @@ def call(ex: Executor, name: str, args: Sequence[Var], kwargs: Keywords) -> Var:
     tensor = args[0]
     modes.guard_ambient(trace)
     if name in _OF_SOURCES:
-        return _read_source(trace, tensor, name, "()")
+        return _read_source(trace, tensor, name, call=True)
     layout = facts_of(trace, tensor).layout
     rest = [trace.pin(arg) for arg in args[1:]]
     keywords = {key: trace.pin(value) for key, value in kwargs.items()}
@@ -89,7 +90,7 @@ def call(ex: Executor, name: str, args: Sequence[Var], kwargs: Keywords) -> Var:
     return _measure(trace, tensor, name, tuple(rest), keywords, value)
 
 
-def _read_source(trace: Trace, tensor: Var, name: str, call: str) -> Var:
+def _read_source(trace: Trace, tensor: Var, name: str, call: bool) -> Var:
     if tensor.symbol.stage == GRAPH and name == "is_leaf":
         return literal(tensor.value.is_leaf)
     if tensor.symbol.stage == GRAPH or name == "is_leaf" and tensor.contents.is_written:
@@ -98,7 +99,7 @@ def _read_source(trace: Trace, tensor: Var, name: str, call: str) -> Var:
     found = tensor.slots.get(name)
     if found is None:
         value = getattr(tensor.value, name)
-        form = f"{{0}}.{name}{call}"
+        form = forms.method(name) if call else forms.attribute(name)
         found = tensor.slots[name] = trace.load(value() if call else value, form, tensor.symbol)
     return found
 
@@ -109,7 +110,7 @@ def _shape(trace: Trace, tensor: Var) -> Var:
         if facts.free is None:
             sizes.append(_measure(trace, tensor, "size", (dim,), {}, size))
         elif facts.free[dim]:
-            sizes.append(_free(trace.load(size, "{0}[{1}]", facts.sizes, dim)))
+            sizes.append(_free(trace.load(size, forms.ITEM, facts.sizes, dim)))
         else:
             sizes.append(literal(size))
     return make_like(trace, torch.Size, sizes)

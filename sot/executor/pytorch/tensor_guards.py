@@ -8,6 +8,7 @@ import torch
 from sot.executor.pytorch.subclasses import SHARDED, STATIC_SIZES
 from sot.executor.table import unsupported
 from sot.private_torch import has_no_accumulator
+from sot.trace import forms
 from sot.trace.graph import BY_SIZES, TensorFacts
 from sot.trace.symbols import Constant, Symbol
 from sot.trace.trace import Trace
@@ -29,18 +30,11 @@ def facts_of(trace: Trace, var: Var) -> TensorFacts:
 def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
     tensor, symbol = var.value, var.symbol
     if not is_ordinary(tensor):
-        trace.guard("not {1}({0})", symbol, Constant(is_ordinary))
+        trace.guard_that(False, forms.APPLY, symbol, Constant(is_ordinary))
         raise unsupported("a sparse, nested or quantized tensor")
     if type(tensor) in SHARDED:
         SHARDED[type(tensor)].guard(trace, var)
     facts.guarded, facts.base = True, symbol
-    trace.guard("{0}.dtype is {1}", symbol, tensor.dtype)
-    trace.guard("{0}.layout is {1}", symbol, torch.strided)
-    if tensor.is_cpu:
-        trace.guard("{0}.is_cpu", symbol)
-    else:
-        trace.guard("{0}.device == {1}", symbol, tensor.device)
-    trace.guard("{0}.requires_grad" if tensor.requires_grad else "not {0}.requires_grad", symbol)
     if tensor.requires_grad and _is_leaf(tensor):
         trace.graph.differentiable.append(var)
         trace.memo["unwatched", id(tensor)] = has_no_accumulator(tensor)
@@ -48,16 +42,17 @@ def _guard(trace: Trace, var: Var, facts: TensorFacts) -> None:
         trace.graph.continues_history = True
     shape, strides = tuple(tensor.shape), tensor.stride()
     facts.free = _free_sizes(trace, var, shape, strides)
+    is_cpu, is_fixed = tensor.is_cpu, facts.free is None
+    kind = tensor.dtype, torch.strided, is_cpu or tensor.device, tensor.requires_grad
+    trace.guard(forms.tensor(is_cpu, is_fixed), symbol, *kind, *(shape, strides) * is_fixed)
     if facts.free is None:
-        trace.guard("{0}.shape == {1}", symbol, shape)
-        trace.guard("{0}.stride() == {1}", symbol, strides)
         return
     facts.layout, trace.graph.dynamic = BY_SIZES, True
-    facts.sizes = trace.load(None, "{0}.shape", symbol).symbol
-    trace.guard("len({0}) == {1}", facts.sizes, len(shape))
+    facts.sizes = trace.load(None, forms.SHAPE, symbol).symbol
+    trace.guard(forms.HAS_LENGTH, facts.sizes, len(shape))
     for dim, size in enumerate(shape):
         if not facts.free[dim]:
-            trace.guard("{0}[{1}] == {2}", facts.sizes, dim, size)
+            trace.guard(forms.ITEM_EQUALS, facts.sizes, dim, size)
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool:
@@ -99,7 +94,7 @@ def guard_tensor_list(trace: Trace, var: Var) -> Symbol:
     kinds = _kinds(var.value if original is None else original)
     if None in kinds:
         raise unsupported("joining a list that holds more than plain tensors")
-    copy = trace.load(None, "[*{0}]", var.symbol).symbol
-    trace.guard("{1}({0}) == {2}", copy, Constant(_kinds), Constant(kinds))
+    copy = trace.load(None, forms.listing(), var.symbol).symbol
+    trace.guard(forms.APPLIED_EQUALS, copy, Constant(_kinds), Constant(kinds))
     trace.graph.dynamic = True
     return copy

@@ -20,6 +20,7 @@ from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_o
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, kind_of, unsupported
 from sot.ir.layers import operations_in
+from sot.trace import forms
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
 from sot.trace.signals import Break, Stop
 from sot.trace.symbols import JOURNAL, START, Node, Tree
@@ -390,7 +391,7 @@ def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
     """Autograd refuses a write to a leaf, and any other may make its aliases require grad."""
     for var in () if "history written" in trace.memo else written:
         if var.value.requires_grad and var.symbol.stage == START and not var.contents.is_written:
-            trace.guard_that(var.value.is_leaf, "{0}.is_leaf", var.symbol)
+            trace.guard_that(var.value.is_leaf, forms.IS_LEAF, var.symbol)
     if any(var.value.requires_grad for var in on.tensors):
         trace.memo["history written"] = True
 

@@ -1,4 +1,4 @@
-// Runs the reads and guards of a hot segment from a table. `sot/runtime/native_guards.py` makes it.
+// Runs the reads and guards of a segment from a table. `sot/runtime/native_guards.py` makes it.
 
 #pragma once
 
@@ -8,30 +8,31 @@ namespace dy2st {
 
 class Guards {
  public:
-  // The order is that of `Code` in Python.
+  // The order is that of `NativeStep` in Python.
   enum Code {
     kItem, kAttribute, kCode, kGlobals, kList, kLength, kTuple, kCall,
-    kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys, kHasMro,
-    kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides,
-    kEmptyItem, kFixedTensor,  // the shortcuts, which only `plan` makes
+    kTypeIs, kIs, kEquals, kContains, kTrue, kHasLength, kHasKeys, kHasMro, kTensor,
+    kEmptyItem,  // a shortcut, which only `plan` makes
   };
 
-  // (constants, count of parameters, count of registers, steps, exported registers)
+  // (constants, count of parameters, count of those and of results, steps, exported registers)
+  // The registers are numbered from the first parameter, so those of constants are negative.
   explicit Guards(PyObject* description) : description_(Py_NewRef(description)) {
     const auto parts = items(description);
     const auto constants = items(parts[0]);
     arity_ = integer(parts[1]);
     blank_.assign(constants.begin(), constants.end());
     first_owned_ = blank_.size() + arity_;
-    blank_.resize(integer(parts[2]));
+    blank_.resize(constants.size() + integer(parts[2]));
     std::vector<int> uses(blank_.size());
     for (auto* item : items(parts[3])) {
-      const auto row = integers(item);
+      auto row = integers(item);
+      for (size_t i = 3; i < row.size(); i++) row[i] += constants.size();
       for (size_t i = 4; i < row.size(); i++) uses[row[i]]++;
       Step step{Code(row[0]), bool(row[1]), int(row[2]), int(row[3]), int(row[4]), int(row.back())};
       step.rest = rest_.size();
-      if (step.code == kSizes || step.code == kStrides) {
-        for (auto number : integers(blank_[step.second])) rest_.push_back(number);
+      if (step.code == kTensor) {
+        describe_tensor(blank_[step.second]);
       } else if (step.code == kTuple || step.code == kCall) {
         rest_.insert(rest_.end(), row.begin() + 5, row.end());
       }
@@ -39,7 +40,7 @@ class Guards {
       steps_.push_back(step);
     }
     exported_ = integers(parts[4]);
-    for (auto index : exported_) uses[index]++;
+    for (auto& index : exported_) uses[index += constants.size()]++;
     for (size_t at = 0; at < steps_.size();) at += plan(at, uses);
   }
 
@@ -50,8 +51,8 @@ class Guards {
     std::copy(state, state + count, r.values.begin() + (first_owned_ - arity_));
     for (const Step& planned : plan_) {
       const Step *step = &planned, *end = step + 1;
-      if (planned.code >= kEmptyItem) {
-        const int holds = shortcut(planned, r.values.data());
+      if (planned.code == kEmptyItem) {
+        const int holds = is_empty_item(planned, r.values.data());
         if (holds > 0) continue;
         step = &steps_[planned.line];
         end = step + planned.count;
@@ -87,55 +88,43 @@ class Guards {
     }
   };
 
-  // Most guards say that a module has no hooks, or describe a weight. One shortcut makes all the
-  // checks of such a run. If it fails, the `count` steps from `line` run, and name the guard.
+  // How a kTensor step's numbers lie in `rest_`. If sizes are fixed, they and the strides follow.
+  enum { kDtype, kDeviceType, kDeviceIndex, kRequiresGrad, kRank, kSizes };
+
+  // (dtype, layout, True for the CPU or else a device, requires_grad), and maybe (sizes, strides)
+  void describe_tensor(PyObject* description) {
+    const auto parts = items(description);
+    const at::Device device =
+        parts[2] == Py_True ? at::Device(at::kCPU) : reinterpret_cast<THPDevice*>(parts[2])->device;
+    const int64_t dtype = int64_t(reinterpret_cast<THPDtype*>(parts[0])->scalar_type);
+    const int64_t rank = parts.size() > 4 ? int64_t(items(parts[4]).size()) : -1;
+    rest_.insert(rest_.end(),
+                 {dtype, int64_t(device.type()), device.index(), parts[3] == Py_True, rank});
+    for (size_t i = 4; i < parts.size(); i++) {
+      for (auto number : integers(parts[i])) rest_.push_back(number);
+    }
+  }
+
+  // Most guards say that a module has no hooks. One shortcut makes the three steps of such a check.
+  // If it fails, the `count` steps from `line` run, and name the guard.
   // Returns how many steps from `at` are planned.
   int plan(size_t at, const std::vector<int>& uses) {
     const Step* s = &steps_[at];
-    const auto begins = [&](std::initializer_list<Code> codes, int subject) {
-      if (at + codes.size() > steps_.size()) return false;
-      for (size_t i = 0; i < codes.size(); i++) {
-        if (s[i].code != codes.begin()[i] || (i && s[i].first != subject)) return false;
-      }
-      return true;
-    };
-    Step merged{s->code, true, int(at), 0, s->first, s->second};
-    if (begins({kItem, kTypeIs, kTrue}, s->result) && s[1].expected && !s[2].expected &&
-        uses[s->result] == 2 && blank_[s[1].second] == (PyObject*)&PyODict_Type) {
-      merged.code = kEmptyItem;
-      merged.count = 3;
-    } else if (begins({kDtype, kStrided, kOnCpu, kRequiresGrad, kSizes, kStrides}, s->first) &&
-               s[0].expected && s[1].expected && s[2].expected && s[4].expected && s[5].expected &&
-               s[4].count == s[5].count) {
-      merged.code = kFixedTensor;
-      merged.count = 6;
-      merged.expected = s[3].expected;
-      merged.result = s[4].count;  // the rank. In `rest_`, the strides follow the sizes.
-      merged.rest = s[4].rest;
-    } else {
-      plan_.push_back(*s);
-      return 1;
-    }
-    plan_.push_back(merged);
-    return merged.count;
+    const bool merges =
+        at + 3 <= steps_.size() && s[0].code == kItem && uses[s->result] == 2 &&
+        s[1].code == kTypeIs && s[1].first == s->result && s[1].expected &&
+        blank_[s[1].second] == (PyObject*)&PyODict_Type &&
+        s[2].code == kTrue && s[2].first == s->result && !s[2].expected;
+    const Step merged{kEmptyItem, true, int(at), 0, s->first, s->second, 0, 3};
+    plan_.push_back(merges ? merged : *s);
+    return merges ? 3 : 1;
   }
 
-  int shortcut(const Step& step, PyObject* const* r) const {
-    PyObject *first = r[step.first], *second = r[step.second];
-    if (step.code == kEmptyItem) {
-      if (!PyDict_CheckExact(first)) return 0;
-      PyObject* item = PyDict_GetItemWithError(first, second);
-      if (!item) return PyErr_Occurred() ? -1 : 0;
-      return PyODict_CheckExact(item) && PyDict_GET_SIZE(item) == 0;
-    }
-    if (!is_tensor(first)) return 0;
-    const at::Tensor& tensor = unpack(first);
-    const int64_t* sizes = rest_.data() + step.rest;
-    return tensor.scalar_type() == reinterpret_cast<THPDtype*>(second)->scalar_type &&
-           tensor.layout() == at::kStrided && tensor.is_cpu() && !tensor.is_nested() &&
-           tensor.requires_grad() == step.expected &&
-           tensor.sizes() == at::IntArrayRef(sizes, step.result) &&
-           tensor.strides() == at::IntArrayRef(sizes + step.result, step.result);
+  static int is_empty_item(const Step& step, PyObject* const* r) {
+    if (!PyDict_CheckExact(r[step.first])) return 0;
+    PyObject* item = PyDict_GetItemWithError(r[step.first], r[step.second]);
+    if (!item) return PyErr_Occurred() ? -1 : 0;
+    return PyODict_CheckExact(item) && PyDict_GET_SIZE(item) == 0;
   }
 
   int perform(const Step& step, PyObject** r) const {
@@ -213,7 +202,7 @@ class Guards {
       case kHasMro:
         return PyType_Check(first) && reinterpret_cast<PyTypeObject*>(first)->tp_mro == second;
       default:
-        return is_tensor(first) ? test_tensor(step, unpack(first), second) : -1;
+        return is_tensor(first) ? test_tensor(step, unpack(first)) : -1;
     }
   }
 
@@ -231,21 +220,19 @@ class Guards {
     return PyObject_Size(mapping) == PySequence_Fast_GET_SIZE(keys);
   }
 
-  int test_tensor(const Step& step, const at::Tensor& tensor, PyObject* second) const {
-    switch (step.code) {
-      case kDtype:
-        return tensor.scalar_type() == reinterpret_cast<THPDtype*>(second)->scalar_type;
-      case kStrided:
-        return tensor.layout() == at::kStrided;
-      case kOnCpu:
-        return tensor.is_cpu();
-      case kRequiresGrad:
-        return tensor.requires_grad();
-      default:
-        if (tensor.is_nested() || tensor.layout() != at::kStrided) return -1;
-        const at::IntArrayRef expected(rest_.data() + step.rest, step.count);
-        return (step.code == kSizes ? tensor.sizes() : tensor.strides()) == expected;
+  int test_tensor(const Step& step, const at::Tensor& tensor) const {
+    const int64_t* wanted = rest_.data() + step.rest;
+    const at::Device device{at::DeviceType(wanted[kDeviceType]),
+                            at::DeviceIndex(wanted[kDeviceIndex])};
+    if (int64_t(tensor.scalar_type()) != wanted[kDtype] || tensor.layout() != at::kStrided ||
+        !(device.is_cpu() ? tensor.is_cpu() : tensor.device() == device) ||
+        tensor.requires_grad() != bool(wanted[kRequiresGrad])) {
+      return 0;
     }
+    const int64_t rank = wanted[kRank];
+    return rank < 0 ||
+           (!tensor.is_nested() && tensor.sizes() == at::IntArrayRef(wanted + kSizes, rank) &&
+            tensor.strides() == at::IntArrayRef(wanted + kSizes + rank, rank));
   }
 
   Ref description_;
