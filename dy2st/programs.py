@@ -27,7 +27,7 @@ class ConcreteProgram:
     @cached_property
     def graph_module(self) -> GraphModule:
         """The graph, as a callable of `inputs`. A control node's `target.bodies` hold more."""
-        return self._segment.module_of(self._source)
+        return self._segment.module_of(self._source).compiled()
 
     @property
     def inputs(self) -> list[str]:

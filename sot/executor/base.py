@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sot.executor import handlers
-from sot.executor.frames import Frame, Stub, is_torch_file, is_tracer_file
+from sot.executor.frames import Frame, Stub, is_tracer_file
 from sot.executor.pytorch import subclasses
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, Result
@@ -18,7 +18,7 @@ from sot.report import Place, StrictModeError, note
 from sot.trace.finalizers import has_finalizer, is_lasting
 from sot.trace.history import History
 from sot.trace.signals import Break, Fallback, Operation, Split, Stop
-from sot.trace.symbols import Node, Parameter, needs_no_graph
+from sot.trace.symbols import Node, Parameter
 from sot.trace.trace import Trace
 from sot.trace.values import SCALARS, Var
 
@@ -53,6 +53,7 @@ class Executor(ABC):
         self._limit = -1 if is_native else BUDGET
         self._pending: Stop | None = None
         self._turns: Counter[Hashable] = Counter()
+        self._stacks: dict[Hashable, tuple[Stub, ...]] = {}
         self._activations: Counter[int] = Counter()
 
     @abstractmethod
@@ -162,7 +163,7 @@ class Executor(ABC):
         """A graph that has written cannot restart, so no handler may wait for its failure."""
         # No polyfill's handler catches an operator's error.
         handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
-        if not self._has_plain_effects() or handled and self.trace.graph.wrote_outer:
+        if self.trace.effects.needs_graph or handled and self.trace.graph.wrote_outer:
             reason = f"{op.name} can fail, and follows a write to an outer tensor"
             raise Split("failure-after-write", reason)
         if handled:
@@ -171,30 +172,28 @@ class Executor(ABC):
     def note_lasting(self, node: Node) -> None:
         """If the graph stops at this node or later, its writes stay, so the journal's must too."""
         graph, effects = self.trace.graph, self.trace.effects
-        if effects != graph.early_effects and self._has_plain_effects():
-            if not handlers.runs_users_code(self.frames):
-                graph.early_effects = list(effects)
-                graph.pauses.append(node.order)
-
-    def _has_plain_effects(self) -> bool:
-        """Whether the journal so far could run without the graph's results."""
-        effects, known = self.trace.effects, self.trace.graph.early_effects
-        start = len(known) if effects[: len(known)] == known else 0
-        return all(map(needs_no_graph, effects[start:]))
+        if not (effects.is_settled or effects.needs_graph or handlers.runs_users_code(self.frames)):
+            effects.settle(graph.early_effects)
+            graph.pauses.append(node.order)
 
     def call_stack(self) -> tuple[Stub, ...]:
-        return tuple([f.stub() for f in reversed(self.frames) if not f.hidden])
+        """The nodes that a loop makes at one line share theirs."""
+        shown = [frame for frame in reversed(self.frames) if not frame.hidden]
+        key = tuple([(frame.program, frame.pc, id(frame.globals.value)) for frame in shown])
+        stack = self._stacks.get(key)
+        if stack is None:
+            stack = self._stacks[key] = tuple([frame.stub() for frame in shown])
+        return stack
 
     def place(self) -> Place | None:
         """The innermost line of the user's, or failing that of torch's."""
         found = None
         for frame in reversed(self.frames):
             if not frame.hidden:
-                code = frame.program.code
-                if not is_torch_file(code.co_filename):
-                    return Place(code.co_filename, frame.current.line, code.co_qualname)
-                found = found or Place(code.co_filename, frame.current.line, code.co_qualname)
-        return found
+                if not frame.is_torch:
+                    return frame.place()
+                found = found or frame
+        return None if found is None else found.place()
 
     def _site(self) -> Hashable:
         return tuple([(id(frame.program.code), frame.pc) for frame in self.frames[-4:]])
@@ -202,4 +201,4 @@ class Executor(ABC):
 
 def _awaits_flag(frame: Frame) -> bool:
     """torch's own loops test only their options, as an optimizer does for each parameter."""
-    return not is_torch_file(frame.program.code.co_filename) and polls(frame.program, frame.pc)
+    return not frame.is_torch and polls(frame.program, frame.pc)

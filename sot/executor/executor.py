@@ -1,6 +1,5 @@
 """The main loop: it runs instructions from a point until the segment ends."""
 
-import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -16,7 +15,7 @@ from sot.executor.shapes import StackShape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.instructions import Op
 from sot.report import StrictModeError
-from sot.trace.finalizers import any_finalizer
+from sot.trace.finalizers import any_finalizer, uncollected
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
 from sot.trace.values import Var, literal
 
@@ -26,11 +25,9 @@ class OpcodeExecutor(Executor):
 
     steps: ClassVar = [STEPS[op] for op in Op]
 
+    @uncollected
     def translate(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> Translation:
         """Run and record the segment. It takes the values over, and leaves `state` empty."""
-        # A collection would run finalizers in the middle of an instruction.
-        collecting = gc.isenabled()
-        gc.disable()
         try:
             end = self._run_to_end(shape, arrival, state)
             for site, turns in self._turns.items():
@@ -40,8 +37,6 @@ class OpcodeExecutor(Executor):
             self.frames.clear()
             self.trace.forget()
             del self.trace, self._pending
-            if collecting:
-                gc.enable()
 
     def _run_to_end(self, shape: StackShape, arrival: Arrival, state: list[Any]) -> Stop | Finished:
         try:

@@ -97,7 +97,7 @@ def finish(ex: Executor, end: Stop | Finished) -> Translation:
     trace.guard_dropped()
     guard_distinct(trace)
     guard_coincidences(trace)
-    recording = Recording(ex.arity, trace.checks, trace.graph, trace.effects, result)
+    recording = Recording(ex.arity, trace.checks, trace.graph, list(trace.effects), result)
     if isinstance(end, Finished):
         return Translation(recording, outcome, None, "", "", place, ex.is_reusable)
     return Translation(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from sot.instructions import Instruction, Op, Program, stub_code
+from sot.report import Place
 from sot.trace.values import Var
 
 Stub = Callable[..., Any]
@@ -46,6 +47,7 @@ class Frame:
         "handled",
         "hidden",
         "instructions",
+        "is_torch",
         "mode",
         "names",
         "ordinal",
@@ -78,6 +80,7 @@ class Frame:
         """The owner and name of the attribute that it computes."""
         self.born = self.doubts = self.ordinal = self.turns = 0
         filename = program.code.co_filename
+        self.is_torch = filename.startswith(_TORCH)
         self.hidden = filename.startswith(_PRODUCT)
         """Whether eager has no such frame."""
         self.trusted = self.hidden and is_tracer_file(filename)
@@ -85,12 +88,20 @@ class Frame:
 
     @property
     def current(self) -> Instruction:
-        return self.instructions[max(self.pc - 1, 0)]
+        return self.instructions[self.pc and self.pc - 1]
 
     @property
     def delegates(self) -> bool:
         """Whether it waits in a `yield from`."""
         return self.current.op is Op.YIELD_VALUE and bool(self.current.arg)
+
+    def place(self) -> Place:
+        derived, code = self.program.derived, self.program.code
+        place = derived.get(("place", self.pc))
+        if place is None:
+            place = Place(code.co_filename, self.current.line, code.co_qualname)
+            derived["place", self.pc] = place
+        return place
 
     def stub(self) -> Stub:
         """A function `stub(call, args, kwargs)` whose frame looks like this one."""

@@ -5,7 +5,7 @@ from types import MethodType
 
 import torch
 
-from sot.executor.frames import Frame, is_torch_file
+from sot.executor.frames import Frame
 from sot.instructions import Handler, Op
 from sot.trace.values import NULL
 
@@ -21,7 +21,7 @@ def runs_users_code(frames: list[Frame]) -> bool:
     return any(
         not _switches_mode(frame, block)
         for frame in frames
-        if not frame.trusted and not is_torch_file(frame.program.code.co_filename)
+        if not frame.trusted and not frame.is_torch
         for block in _blocks(frame, frame.current.handler)
     )
 
@@ -48,9 +48,8 @@ def _switches_mode(frame: Frame, block: Handler) -> bool:
 def for_interrupts(frames: list[Frame]) -> Iterator[Hashable]:
     """The `try` blocks that are active in functions which name an exception that signals raise."""
     for frame in frames:
-        handler, code = frame.current.handler, frame.program.code
-        if handler is not None and not _INTERRUPTS.isdisjoint(code.co_names):
-            for block in () if is_torch_file(code.co_filename) else _blocks(frame, handler):
+        if not frame.is_torch and not _INTERRUPTS.isdisjoint(frame.program.code.co_names):
+            for block in _blocks(frame, frame.current.handler):
                 if not block.push_offset:
                     yield frame.program, block
 

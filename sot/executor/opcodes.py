@@ -4,6 +4,7 @@ A step that stops the segment is run again, so it leaves the stack alone until i
 """
 
 import builtins
+import functools
 import operator
 import types
 import weakref
@@ -224,16 +225,22 @@ def _invoke(
 
 
 _GETATTR = literal(getattr)
+_name_var = functools.cache(literal)
 
 
 @opcode(Op.LOAD_ATTR)
 def _load_attr(ex: Executor, frame: Frame, name: str) -> None:
-    _invoke(ex, frame, 1, _GETATTR, [frame.stack[-1], literal(name)], NO_KEYWORDS)
+    _invoke(ex, frame, 1, _GETATTR, [frame.stack[-1], _name_var(name)], NO_KEYWORDS)
 
 
 @opcode(Op.APPLY)
 def _apply(ex: Executor, frame: Frame, apply: Apply) -> None:
-    args, stack, constant = [], frame.stack, ex.trace.constant
+    stack = frame.stack
+    if apply.function is operator.truth and type(stack[-1].value) is bool and stack[-1].known:
+        if not apply.pops:  # Most tests are of a bool, which is its own truth.
+            stack.append(stack[-1])
+        return
+    args, constant = [], ex.trace.constant
     for operand in apply.operands:
         if type(operand) is int:
             args.append(stack[-operand])

@@ -13,13 +13,16 @@ from sot.flags import SOT_TIERING
 from sot.runtime.failures import Unexpected
 from sot.runtime.isolation import SCOPE
 from sot.runtime.native_guards import table_of
-from sot.trace.codegen import Source
+from sot.trace.codegen import Recording, Source
+from sot.trace.finalizers import uncollected
 
 Run = Callable[..., Any]
 Scope = dict[str, Any]
 
 # After this many runs, the native runtime takes over a segment's guards if it has this many.
 _HOT, _MANY_READS = 6, 40
+_MOST_COMPILED = 1000
+"""From this many guards on it does so at once, since a table costs far less than compiling them."""
 
 _NAMES = SCOPE | {
     "Unexpected": Unexpected,
@@ -40,7 +43,21 @@ def link(source: Source, scope: Scope) -> Run:
     return _define(source.text, source, scope)
 
 
-def link_in_tiers(source: Source, arity: int, scope: Scope, replace: Callable[[Run], None]) -> Run:
+def starts_native(recording: Recording) -> bool:
+    """Whether its guards are too many to compile in Python, and need not be."""
+    return len(recording.checks) >= _MOST_COMPILED and native.runtime() is not None
+
+
+@uncollected
+def link_native(source: Source, scope: Scope) -> Run:
+    """The function that checks its guards in the native runtime, which must be ready."""
+    runtime = native.runtime()
+    assert runtime is not None
+    scope["guards"] = runtime.load_guards(table_of(source))
+    return _define(source.variant, source, scope)
+
+
+def link_in_tiers(source: Source, scope: Scope, replace: Callable[[Run], None]) -> Run:
     """The function to start with. It calls `replace` with the one that is to follow it."""
     function = link(source, scope)
     if len(source.reads) < _MANY_READS:
@@ -49,9 +66,8 @@ def link_in_tiers(source: Source, arity: int, scope: Scope, replace: Callable[[R
 
     def warming(*state: Any) -> Any:
         is_hot = next(runs) >= _HOT or not SOT_TIERING.get()
-        if is_hot and (runtime := native.runtime()) is not None:
-            scope["guards"] = runtime.load_guards(table_of(source, arity))
-            replace(_define(source.variant, source, scope))
+        if is_hot and native.runtime() is not None:
+            replace(link_native(source, scope))
         elif native.loader.failed:
             replace(function)
         return function(*state)

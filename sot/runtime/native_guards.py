@@ -22,8 +22,8 @@ _CALL, _TRUE, _TENSOR = NativeStep.CALL, NativeStep.TRUE, NativeStep.TENSOR
 _BRANCHES = frozenset({tuple, list, slice, dict})
 
 
-def table_of(source: Source, arity: int) -> tuple[Any, ...]:
-    table = _GuardTable(arity)
+def table_of(source: Source) -> tuple[Any, ...]:
+    table = _GuardTable(source.arity)
     lines = {symbol: line for line, symbol in source.lines.items()}
     registers, table.line = table.registers, min(source.lines, default=1)
     for symbol in source.reads:
@@ -35,7 +35,7 @@ def table_of(source: Source, arity: int) -> tuple[Any, ...]:
         else:
             registers[symbol] = table.read(symbol.form, symbol.args)
     exported = [registers[symbol] for symbol in source.exported]
-    return table.constants[::-1], arity, table.size, table.steps, exported
+    return table.constants[::-1], source.arity, table.size, table.steps, exported
 
 
 class _GuardTable:

@@ -15,7 +15,7 @@ from sot.runtime.failures import TOO_SMALL, Recovery, Unexpected
 from sot.runtime.linking import Run, Scope
 from sot.runtime.misses import explain_miss
 from sot.trace.codegen import Recording, Source, generate
-from sot.trace.graph import build_graph
+from sot.trace.graph import LazyModule, build_graph
 
 _LONGEST_WATCH = 10_000
 _serials = count(1)
@@ -51,7 +51,7 @@ class Segment:
         """None until the first hit."""
         return self._recovery.module
 
-    def module_of(self, source: Source) -> GraphModule:
+    def module_of(self, source: Source) -> LazyModule:
         dynamic = self.recording.graph.dynamic
         return build_graph(source.nodes, source.inputs, source.outputs, dynamic)
 
@@ -64,10 +64,13 @@ class Segment:
     def _first_run(self, *state: Any) -> Any:
         may_skip = self.is_first and not self.is_large
         verdict = [f"if this.skips: return {TOO_SMALL}"] if may_skip else []
-        source = self.source = generate(self.recording, verdict)
-        scope = self._scope(source)
-        run = self.run = linking.link_in_tiers(source, self.recording.arity, scope, self._run_with)
-        return run(*state)
+        is_native = linking.starts_native(self.recording)
+        source = self.source = generate(self.recording, verdict, spells_guards=not is_native)
+        if is_native:
+            self.run = linking.link_native(source, self._scope(source))
+        else:
+            self.run = linking.link_in_tiers(source, self._scope(source), self._run_with)
+        return self.run(*state)
 
     def _run_with(self, run: Run) -> None:
         self.run = run
@@ -94,6 +97,8 @@ class Segment:
     def _graph(self, source: Source, inputs: list[Any], scope: Scope) -> Run:
         try:
             module = self._recovery.module = self.module_of(source)
+            if self.is_large and _is_users(self.backend):
+                module.compiled()
         except Exception as error:
             self._fault("building the graph", error)
             return _restart
@@ -133,6 +138,10 @@ class Segment:
         record = note("fault", "backend", f"{culprit} raised {error!r}", self.place)
         if self.settings.strict:
             raise StrictModeError(str(record)) from error
+
+
+def _is_users(backend: backends.Backend) -> bool:
+    return not backends.is_ours(backend) and backend is not backends.resolve("eager")
 
 
 def _one_by_one(module: GraphModule, inputs: list[Any]) -> Run:

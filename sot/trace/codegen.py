@@ -6,7 +6,7 @@ that failed. Otherwise it runs the graph and the journal, and returns the segmen
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from sot.trace import forms
+from sot.trace.finalizers import uncollected
 from sot.trace.graph import Graph, graph_inputs
 from sot.trace.symbols import (
     GRAPH,
@@ -47,7 +48,9 @@ class Recording:
 
 @dataclass
 class Source:
+    arity: int
     text: str
+    """The function. Its guards and reads are blank lines if they were not spelled out."""
     constants: dict[str, Any]
     lines: dict[int, Symbol]
     """The guard or read on each line that can miss."""
@@ -62,9 +65,10 @@ class Source:
     outputs: list[Symbol]
 
 
-def generate(recording: Recording, after_guards: list[str]) -> Source:
+@uncollected
+def generate(recording: Recording, after_guards: list[str], spells_guards: bool = True) -> Source:
     """The caller supplies `graph` and the other names that `_graph` writes."""
-    return _SegmentWriter(recording).write(after_guards)
+    return _SegmentWriter(recording).write(after_guards, spells_guards)
 
 
 def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
@@ -101,16 +105,16 @@ class _SegmentWriter:
         self.constant_names: dict[int, str] = {}
         self.text: list[str] = []
         self.lines: dict[int, Symbol] = {}
-        self.uses: Counter[Symbol] = Counter()
+        self.uses: defaultdict[Symbol, int] = defaultdict(int)
         self.named: set[Symbol] = set()
         """Symbols that a later stage uses."""
         self.depths: dict[Symbol, int] = {}
 
-    def write(self, after_guards: list[str]) -> Source:
+    def write(self, after_guards: list[str], spells_guards: bool) -> Source:
         recording = self.recording
         stages = self._live()
         self.text.append(f"def segment({', '.join(f's{i}' for i in range(recording.arity))}):")
-        self._guards(stages[START])
+        self._guards(stages[START], spells_guards)
         exported = [s for s in stages[START] if s in self.named and not isinstance(s, Parameter)]
         variant, body = self._native_head(exported), len(self.text)
         self.text += [f"    {line}" for line in after_guards]
@@ -119,7 +123,7 @@ class _SegmentWriter:
         outputs: list[Symbol] = [node for node in nodes if node in self.named]
         if nodes:
             self._graph(inputs, outputs)
-        cancelled = set(recording.graph.early_effects).difference(recording.effects)
+        cancelled = recording.graph.early_effects.difference(recording.effects)
         for entry in stages[JOURNAL]:
             if entry in cancelled and not self.uses[entry]:
                 continue
@@ -129,7 +133,8 @@ class _SegmentWriter:
             )
         self.text.append(f"    return {self._render(recording.result)}\n")
         reads = self.lines, stages[START], exported, "\n".join(variant + self.text[body:])
-        return Source("\n".join(self.text), self.constants, *reads, nodes, inputs, outputs)
+        text = "\n".join(self.text)
+        return Source(recording.arity, text, self.constants, *reads, nodes, inputs, outputs)
 
     def _native_head(self, exported: list[Symbol]) -> list[str]:
         return [
@@ -144,7 +149,8 @@ class _SegmentWriter:
         recording, uses, named = self.recording, self.uses, self.named
         graph = recording.graph
         results = list(symbols_in((recording.result, graph.generators, graph.expectations)))
-        uses.update(results)
+        for result in results:
+            uses[result] += 1
         named.update(results)
         pending = [*recording.checks, *graph.nodes, *recording.effects, *results]
         pending += graph.early_effects
@@ -155,7 +161,7 @@ class _SegmentWriter:
                 continue
             live.add(symbol)
             stage = symbol.stage
-            tree = (symbol.args, symbol.kwargs) if isinstance(symbol, Node) else symbol.args
+            tree = symbol.operands if type(symbol) is Node else symbol.args
             for needed in symbols_in(tree):
                 uses[needed] += 1
                 pending.append(needed)
@@ -169,7 +175,7 @@ class _SegmentWriter:
         stages[START] = _numbers_first(stages[START])
         return stages
 
-    def _guards(self, symbols: list[Symbol]) -> None:
+    def _guards(self, symbols: list[Symbol], spells: bool) -> None:
         text = self.text
         text.append("    try:")
         start = len(text)
@@ -177,15 +183,16 @@ class _SegmentWriter:
             if isinstance(symbol, Parameter):
                 self.names[symbol] = f"s{symbol.path}"
                 continue
-            code = self._fill(symbol)
-            if isinstance(symbol, Guard):
+            code = self._fill(symbol) if spells else ""
+            if type(symbol) is Guard:
                 test = f"not ({code})" if symbol.holds else code
-                text.append(f"        if {test}: return {len(text) + 1}")
+                line = f"        if {test}: return {len(text) + 1}"
             elif self._inlines(symbol):
                 self.names[symbol] = f"({code})" if symbol.form.is_operator else code
                 continue
             else:
-                text.append(f"        {self._name(symbol)} = {code}")
+                line = f"        {self._name(symbol)} = {code}"
+            text.append(line if spells else "")
             self.lines[len(text)] = symbol
         if len(text) == start:
             text.pop()
@@ -208,7 +215,7 @@ class _SegmentWriter:
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
         call = f"{_GRAPH}({', '.join(self.names[symbol] for symbol in inputs)})"
-        saved, early = "()", self.recording.graph.early_effects
+        saved, early = "()", sorted(self.recording.graph.early_effects, key=attrgetter("order"))
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
             saved = "saved"

@@ -1,17 +1,21 @@
 """Whether dropping an object may run code. A segment holds what it read until it ends."""
 
+import functools
 import gc
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from sot.instructions.semantics import Sentinel
 from sot.trace.values import HEAP_TYPE, SCALARS, SINGLETONS, class_flags, class_mro, class_namespace
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _INERT = SCALARS | SINGLETONS | {torch.Tensor, torch.nn.Parameter, torch.Size, torch.device}
 _INERT |= {Sentinel}
@@ -20,6 +24,22 @@ _CONTAINERS = (list, tuple, set, frozenset, deque)
 _LASTING = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
 """What these hold is taken to live on."""
 _DEEPEST, _WIDEST, _MOST_OBJECTS = 3, 1024, 64
+
+
+def uncollected(function: Callable[P, R]) -> Callable[P, R]:
+    """A collection runs finalizers at any line, and is slow while many objects are being made."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    return run
 
 
 def has_finalizer(value: Any) -> bool:
@@ -44,12 +64,15 @@ def is_lasting(value: Any) -> bool:
 def _search(level: list[Any]) -> bool:
     budget = _MOST_OBJECTS
     for _ in range(_DEEPEST):
-        if any(map(_runs_code, level)):
-            return True
-        level = [part for value in level for part in _parts(value) if type(part) not in _INERT]
-        level, budget = level[:budget], max(budget - len(level), 0)
-        if not level:
+        parts: list[Any] = []
+        for value in level:
+            if _runs_code(value):
+                return True
+            parts += _parts(value)
+        if _all_inert(map(type, parts)):
             return False
+        level = [part for part in parts if type(part) not in _INERT]
+        level, budget = level[:budget], max(budget - len(level), 0)
     return any(map(_runs_code, level))
 
 
@@ -59,9 +82,12 @@ def _runs_code(value: Any) -> bool:
         return value.gi_suspended is True
     if kind is list or kind is tuple or kind is dict:
         return False
-    if any("__del__" in class_namespace(base) for base in class_mro(kind)):
-        return True
-    references = [] if is_lasting(value) else weakref.getweakrefs(value)
+    for base in class_mro(kind):
+        if base is not object and "__del__" in class_namespace(base):
+            return True
+    if not weakref.getweakrefcount(value) or is_lasting(value):
+        return False
+    references = weakref.getweakrefs(value)
     return any(issubclass(type(ref), weakref.ref) and ref.__callback__ for ref in references)
 
 
@@ -69,12 +95,18 @@ def _parts(value: Any) -> Iterable[Any]:
     kind = type(value)
     if issubclass(kind, dict):
         return [*islice(dict.keys(value), _WIDEST), *islice(dict.values(value), _WIDEST)]
-    for base in _CONTAINERS:
-        if issubclass(kind, base):
-            return [*islice(base.__iter__(value), _WIDEST)]
+    if issubclass(kind, _CONTAINERS):
+        for base in _CONTAINERS:
+            if issubclass(kind, base):
+                return [*islice(base.__iter__(value), _WIDEST)]
     is_instance = class_flags(kind) & HEAP_TYPE or kind is types.SimpleNamespace
-    if not is_instance or is_lasting(value):
+    if not is_instance or issubclass(kind, _LASTING):
         return ()
-    fields = [part for part in gc.get_referents(value) if part is not kind]
-    # Whether an instance has a dict, or holds its attributes itself, must make no difference.
-    return [item for part in fields for item in (_parts(part) if type(part) is dict else [part])]
+    fields: list[Any] = []
+    for part in gc.get_referents(value):
+        # Whether an instance has a dict, or holds its attributes itself, must make no difference.
+        if type(part) is dict:
+            fields += _parts(part)
+        elif part is not kind:
+            fields.append(part)
+    return fields

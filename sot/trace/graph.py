@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from sot.ir.checks import check
 from sot.trace import forms
+from sot.trace.finalizers import uncollected
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant, Node, Symbol, Tree, symbols_in
 
@@ -45,7 +46,7 @@ class Graph:
         """Whether running the segment again from its start would repeat a write."""
         self.expectations: list[tuple[Symbol, bool]] = []
         """Tensors whose truth is tested once the graph has run."""
-        self.early_effects: list[Symbol] = []
+        self.early_effects: set[Symbol] = set()
         """The journal entries that may precede a failure after which the graph cannot restart."""
         self.pauses: list[int] = []
         """The nodes, by their order, at which those entries leave a state that eager can leave."""
@@ -74,9 +75,45 @@ class Graph:
         self.nodes.append(Node(check, (symbol, expected)))
 
 
+class LazyModule(torch.fx.GraphModule):
+    """Writes and compiles its `forward` on first use. Most backends read only the graph."""
+
+    def __init__(self, root: torch.nn.Module, graph: torch.fx.Graph) -> None:
+        vars(self)["_is_deferring"] = True
+        super().__init__(root, graph)
+        self._is_deferring = False
+
+    def recompile(self) -> Any:
+        if vars(self).get("_is_deferring"):
+            return None
+        code = super().recompile()
+        # fx's own `__call__` prints every error, even one that the user's code goes on to handle.
+        type(self).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
+        return code
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.compiled().forward(*inputs)
+
+    @property
+    def code(self) -> str:
+        self.compiled()
+        return super().code
+
+    def __str__(self) -> str:
+        self.compiled()
+        return super().__str__()
+
+    def compiled(self) -> Self:
+        """Itself, with the real `forward`, as users and their backends should get it."""
+        if "forward" not in vars(type(self)):
+            self.recompile()
+        return self
+
+
+@uncollected
 def build_graph(
     nodes: Iterable[Node], inputs: list[Symbol], outputs: list[Symbol], dynamic: bool
-) -> torch.fx.GraphModule:
+) -> LazyModule:
     graph = torch.fx.Graph()
     made: dict[Symbol, torch.fx.Node] = {}
     for index, symbol in enumerate(inputs):
@@ -100,15 +137,13 @@ def build_graph(
             place=node.place, stack=node.stack, modes=node.modes, order=node.order
         )
     graph.output(tuple(made[symbol] for symbol in outputs))
-    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+    module = LazyModule(torch.nn.Module(), graph)
     module.meta["dynamic"] = dynamic
-    # fx's own `__call__` prints every error, even one that the user's code goes on to handle.
-    type(module).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
     return module
 
 
 def graph_inputs(nodes: Iterable[Node]) -> list[Symbol]:
-    used = (symbol for node in nodes for symbol in symbols_in((node.args, node.kwargs)))
+    used = (symbol for node in nodes for symbol in symbols_in(node.operands))
     return list({symbol: None for symbol in used if symbol.stage != GRAPH})
 
 

@@ -92,6 +92,10 @@ class Node(Symbol):
         self.modes: tuple[Any, ...] = ()
         """The calls that set grad mode and autocast as such a failure leaves them."""
 
+    @property
+    def operands(self) -> tuple[Tree, ...]:
+        return (*self.args, *self.kwargs.values()) if self.kwargs else self.args
+
 
 def symbols_in(tree: Tree) -> Iterator[Symbol]:
     """Yield the symbols of a tree, constants excepted."""
@@ -109,10 +113,6 @@ def symbols_in(tree: Tree) -> Iterator[Symbol]:
         yield from symbols_in([*tree, *tree.values()])
     elif isinstance(tree, Symbol) and tree.stage:
         yield tree
-
-
-def needs_no_graph(entry: Symbol) -> bool:
-    return all(symbol.stage == START for symbol in symbols_in(entry.args))
 
 
 _BRANCHES = frozenset({tuple, list, slice, dict})

@@ -11,6 +11,7 @@ from sot.trace.finalizers import any_finalizer, has_finalizer
 from sot.trace.forms import Form
 from sot.trace.graph import Graph
 from sot.trace.history import History
+from sot.trace.journal import Journal
 from sot.trace.signals import Break, Raised, Split
 from sot.trace.symbols import (
     CONST,
@@ -52,8 +53,7 @@ class Trace:
         self.checks: list[Symbol] = []
         """The guards, and the reads whose success is a guard."""
         self.graph = Graph()
-        self.effects: list[Symbol] = []
-        """The journal entries that write outer objects."""
+        self.effects = Journal()
         self.objects: dict[int, Var] = {}
         """Each outer object in use, by id."""
         self.written: dict[int, Var] = {}

@@ -256,9 +256,7 @@ class PathOutline:
                 node.meta["static"] = node.meta["static"] and symbol.stage == START
             output.args = (tuple(packed.args[0]),)
             module.graph.erase_node(packed)
-            module.recompile()
-            type(module).__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
-            return module
+            return module.compiled()
 
         return Body(make)
 

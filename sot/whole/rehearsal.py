@@ -12,7 +12,6 @@ from sot.executor.python import sequences
 from sot.flags import Settings
 from sot.instructions import Program, decode
 from sot.ir.control import HostNode
-from sot.report import Place
 from sot.trace.history import History
 from sot.trace.signals import Stop
 from sot.trace.symbols import Node
@@ -83,8 +82,7 @@ class Rehearsal(OpcodeExecutor):
             frames = [frame for frame in self.frames if not frame.hidden]
             own = [frame for frame in frames if not _is_library(frame.globals.value)] or frames
             if own:
-                code = own[-1].program.code
-                refusal.place = Place(code.co_filename, own[-1].current.line, code.co_qualname)
+                refusal.place = own[-1].place()
         if refusal.code == "growing-list" and self.unrollable and not self.is_new(refusal.remedy):
             refusal.remedy = self.unrollable[-1]
 

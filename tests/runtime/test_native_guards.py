@@ -52,7 +52,7 @@ def runtime():
 def assert_both_fail(runtime, wrapped, state, change):
     """After `change`, source and table of the only segment of `wrapped` name one line."""
     [segment] = wrapped._segments()
-    table = runtime.load_guards(table_of(segment.source, len(state)))
+    table = runtime.load_guards(table_of(segment.source))
     assert type(table(*state)) is tuple
     change()
     line = segment.run(*state)  # It is not hot yet, so this is its source.
@@ -125,7 +125,7 @@ def test_both_describe_a_tensor_that_is_not_on_the_cpu(runtime, sizes, other):
             x = torch.ones(size, device="meta")
             wrapped(x)
     segment, function = wrapped._segments()[-1], wrapped.dygraph_function
-    table = runtime.load_guards(table_of(segment.source, 2))
+    table = runtime.load_guards(table_of(segment.source))
     assert type(table(function, x)) is tuple
     changed = torch.ones(size).to_sparse() if "layout" in other else torch.ones_like(x, **other)
     assert table(function, changed) == segment.run(function, changed) > 0

@@ -107,6 +107,8 @@ def _is_data_descriptor(trace: Trace, attribute: Var) -> bool:
     kind = type(attribute.value)
     if kind is types.FunctionType or kind in _C_METHODS or kind in IMMUTABLES:
         return False
+    if kind in _C_FIELDS:
+        return True
     if special(trace, attribute, "__get__") is None:
         return False
     return _setter(trace, attribute) is not None
@@ -141,6 +143,8 @@ def through_descriptor(ex: Executor, attribute: Var, owner: Var | None, cls: Var
         return attribute
     if kind is types.ClassMethodDescriptorType:
         return bind(attribute, cls)
+    if kind in _C_FIELDS:
+        return _through_c_descriptor(ex, kind, attribute, owner, cls)
     getter = special(trace, attribute, "__get__")
     if getter is None:
         return attribute

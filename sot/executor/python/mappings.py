@@ -224,16 +224,12 @@ def _guard_keys(trace: Trace, var: Var, original: list[Any]) -> None:
         keys = [trace.load(key, forms.ITEM, listing, at) for at, key in enumerate(original)]
         for key in keys:
             key_of(trace, key)
+    kept = set(map(id, _listing(var)))  # It may now have an equal key instead, such as 1.0 for 1.
     for key in keys:
         written = entries.keys.get(key.value)
-        if written is None or entries.found.get(key.value) is not None and _is_kept(var, key):
+        if written is None or entries.found.get(key.value) is not None and id(key.value) in kept:
             entries.keys[key.value] = key
     entries.complete = True
-
-
-def _is_kept(var: Var, key: Var) -> bool:
-    """Whether the container still has this very key, and not an equal one such as 1.0 for 1."""
-    return any(kept is key.value for kept in _listing(var))
 
 
 def pairs_of(trace: Trace, var: Var) -> list[tuple[Var, Var]]:

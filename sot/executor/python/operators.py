@@ -5,6 +5,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from sot.executor.python.iterators import ensure_iterable
 from sot.executor.python.pure import as_int, from_numpy, is_plain, pure
 from sot.executor.python.sequences import items_of, make_like, make_tuple
 from sot.executor.pytorch import tensors
-from sot.executor.pytorch.tensor_table import describe
+from sot.executor.pytorch.tensor_table import TensorOperation, describe
 from sot.executor.table import (
     HANDLERS,
     MOST_ITEMS,
@@ -59,12 +60,19 @@ _DECLINING = (object, int, float, complex, type, types.NoneType)
 _DECLINING_TO_COMPARE = (*_DECLINING, str, bytes, tuple, list, dict, set, frozenset, torch.dtype)
 
 
+@cache
 def _function(name: str) -> Function:
     return getattr(operator, f"__{name}__")
 
 
+@cache
 def _name(function: Function) -> str:
     return function.__name__.rstrip("_")
+
+
+@cache
+def _operation(function: Function) -> TensorOperation:
+    return describe(function, f"__{_name(function)}__")
 
 
 def _on_tensors(ex: Executor, function: Function, name: str, *args: Var) -> Var:
@@ -73,9 +81,7 @@ def _on_tensors(ex: Executor, function: Function, name: str, *args: Var) -> Var:
     method = special(ex.trace, tensor, name)
     if method is not None and method.value is not _TENSOR_METHODS.get(name):
         raise unsupported(f"a replaced Tensor.{name}")
-    return tensors.apply(
-        ex, describe(function, f"__{_name(function)}__"), function, args, NO_KEYWORDS
-    )
+    return tensors.apply(ex, _operation(function), function, args, NO_KEYWORDS)
 
 
 # Binary operators

@@ -1,6 +1,7 @@
 """Calls into autograd that the executor captures."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from types import FunctionType
@@ -165,12 +166,12 @@ def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwarg
             stop.after(False, None)
         raise
     results = items_of(trace, found)
-    storages = [var.value.untyped_storage().data_ptr() for var in results if var is not NONE]
+    storages = Counter(v.value.untyped_storage().data_ptr() for v in results if v is not NONE)
     for leaf, old, new in zip(leaves, earlier, results, strict=True):
         if new is not NONE and old.value is not None:
             _call(ex, "add_", old, new)
         elif new is not NONE:
-            is_own = seeds is NONE and storages.count(new.value.untyped_storage().data_ptr()) == 1
+            is_own = seeds is NONE and storages[new.value.untyped_storage().data_ptr()] == 1
             if (
                 not is_own
                 or new.contents.layout != FIXED

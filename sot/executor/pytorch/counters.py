@@ -5,6 +5,7 @@ segment's start, so that read needs no break.
 """
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,11 +39,12 @@ def note_writes(
 ) -> None:
     if op.custom:
         trace.memo["opaque write"] = True
+    times = Counter(written) if len(written) > 1 else None
     for var in written:
         if var.symbol.stage != START and var.contents.outer and var.value.numel() == 1:
             trace.memo["opaque write"] = True
         if var.contents.count is not None:
-            step = _increment(op, args, kwargs) if written.count(var) == 1 else None
+            step = _increment(op, args, kwargs) if times is None or times[var] == 1 else None
             start, added = var.contents.count
             var.contents.count = None if step is None else (start, added + step)
 

@@ -8,9 +8,9 @@ import operator
 
 import torch
 
-from sot import private_torch
 from sot.executor.base import Executor
 from sot.instructions import Op, only_raises
+from sot.private_torch import storage_identity
 from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Split
@@ -27,7 +27,8 @@ def _can_wait(ex: Executor, tensor: Var) -> bool:
 
 
 def _read_later(trace: Trace, tensor: Var) -> Symbol:
-    trace.memo.setdefault("read later", []).append(tensor.value.detach())
+    waiting = trace.memo.setdefault("read later", {})
+    waiting[storage_identity(tensor.value)] = tensor.value.detach()  # That keeps the key unique.
     return Node("detach", (tensor.symbol,)) if tensor.value.requires_grad else tensor.symbol
 
 
@@ -64,8 +65,7 @@ def before_operation(
     trace: Trace, tensors: list[Var], written: list[Var], is_lasting: bool
 ) -> None:
     """End the segment if an operation must not run before the reads that wait."""
-    waiting: list[torch.Tensor] = trace.memo.get("read later", [])
-    if any(private_torch.shares_storage(var.value, other) for var in written for other in waiting):
+    if any(storage_identity(var.value) in trace.memo["read later"] for var in written):
         raise Split("tensor-value", "a tensor is changed after its value was asked for")
     # An accelerator cannot recover from a bad index, which the condition may be there to rule out.
     may_fault = any(not var.value.is_cpu and var.value.dtype in _INDICES for var in tensors)

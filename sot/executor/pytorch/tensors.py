@@ -1,6 +1,5 @@
 """Tensor operations: each runs for real, and becomes a node of the graph."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -8,93 +7,21 @@ from typing import Any
 
 import torch
 
-from sot import private_torch
 from sot.executor import handlers
 from sot.executor.base import Executor
-from sot.executor.python.fields import field
-from sot.executor.python.pure import NotPlain, as_int, from_numpy
-from sot.executor.python.sequences import is_sequence, items_of, length_of, make_like
 from sot.executor.pytorch import counters, deferred, failures, modes, subclasses
 from sot.executor.pytorch import tensor_table as table
-from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
+from sot.executor.pytorch.operands import Operands
+from sot.executor.pytorch.results import Results, validate
 from sot.executor.pytorch.tensor_table import TensorOperation
-from sot.executor.table import Keywords, kind_of, unsupported
+from sot.executor.table import Keywords, unsupported
 from sot.ir.layers import operations_in
 from sot.trace import forms
-from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
+from sot.trace.graph import BY_DATA, BY_SIZES, FIXED
 from sot.trace.signals import Break, Stop
-from sot.trace.symbols import JOURNAL, START, Node, Tree
+from sot.trace.symbols import START, Node
 from sot.trace.trace import Trace, values_of
-from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
-
-_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool, complex: torch.complex128}
-_JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
-
-
-class Operands:
-    """The arguments of one operation as trees, and what they imply for its result."""
-
-    def __init__(self, trace: Trace, name: str) -> None:
-        self.trace = trace
-        self.joins = name in _JOINS
-        self.infers_dtype = name in ("tensor", "as_tensor")
-        self.tensors: list[Var] = []
-        self.generators: list[Var] = []
-        self.layout = FIXED
-        self.free_ints = self.free_floats = False
-
-    def convert(self, var: Var) -> Tree:
-        trace = self.trace
-        kind = trace.use(var)
-        if kind in TENSORS:
-            self.layout = max(self.layout, facts_of(trace, var).layout)
-            self.tensors.append(var)
-            return var.symbol
-        if kind in SCALARS:
-            return self._scalar(var, kind)
-        if (number := as_int(var)) is not None:
-            return number.value
-        if not self.infers_dtype and (number := from_numpy(trace, var)) is not None:
-            return self.convert(number)
-        if kind is type and var.value in _DTYPES:
-            return _DTYPES[var.value]
-        if var.known and kind in IMMUTABLES:
-            return tuple(var.value) if kind is torch.Size else var.value
-        if kind is slice:
-            return slice(*[self.convert(field(trace, var, p)) for p in ("start", "stop", "step")])
-        if kind is torch.Generator:
-            self.generators.append(var)
-            return var.symbol
-        if kind is list or kind is tuple or issubclass(kind, tuple) and is_sequence(var):
-            return self._sequence(var, kind)
-        raise NotPlain("unsupported", f"a tensor operation gets a {kind_of(var)}")
-
-    def _scalar(self, var: Var, kind: type) -> Tree:
-        if (
-            self.trace.settle(var)
-            or kind not in (int, float)
-            or var.symbol.stage == JOURNAL
-            or var.slots
-        ):
-            return self.trace.pin(var)
-        if kind is int:
-            self.free_ints = True
-        else:
-            self.free_floats = True
-        if isinstance(var.symbol, Node) and var.symbol.on_data:
-            self.layout = BY_DATA
-        self.trace.graph.dynamic = True
-        return var.symbol
-
-    def _sequence(self, var: Var, kind: type) -> Tree:
-        trace, items = self.trace, var.contents
-        if self.joins and kind is list and not var.fresh and items.all is None:
-            if not trace.settle(length_of(trace, var)):
-                self.layout = max(self.layout, BY_SIZES)
-                earlier = guard_tensor_list(trace, var)
-                return Node(operator.add, (earlier, [self.convert(item) for item in items.tail]))
-        trees = [self.convert(item) for item in items_of(trace, var)]
-        return trees if kind is list else tuple(trees)
+from sot.trace.values import NONE, TENSORS, Var
 
 
 def apply(
@@ -145,7 +72,7 @@ def apply(
     if sharded and (watcher is None or watcher.has_communicated):
         _note_collective(ex, op, not may_fail and fails(), result)
     node = Node(op.target, trees, keywords)
-    _validate(trace, op, result, layout, bool(written))
+    validate(trace, op, result, layout, bool(written))
     _record(ex, node, is_lasting or graph.wrote_outer)
     if writes_outer or graph.wrote_outer:
         ex.note_lasting(node)
@@ -157,7 +84,7 @@ def apply(
     for var in written if reshapes else ():
         var.contents.layout = max(var.contents.layout, layout)
     counters.note_writes(trace, op, args, kwargs, written)
-    found = _wrap(trace, op, result, node, operands, layout, written)
+    found = Results(trace, op, operands.tensors, written, layout).wrap(result, node)
     if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable.append(found)
     return found
@@ -238,67 +165,6 @@ def _run(
         may_draw_later = is_sampler or not all(t.numel() for t in values_of(on.tensors))
         modes.note_draws(ex.trace, before, on.generators, may_draw_later)
     return result
-
-
-def _validate(trace: Trace, op: TensorOperation, result: Any, layout: int, wrote: bool) -> None:
-    """Turn an operation that has run into a break, if the graph cannot hold its result."""
-    try:
-        if type(result) in TENSORS:
-            fits = is_ordinary(result)
-        elif isinstance(result, tuple | list):
-            fits = all(i is None or type(i) in TENSORS and is_ordinary(i) for i in result)
-            if fits and layout != FIXED and _count_may_change(op):
-                trace.graph.ensure_checkable(Node(len, (), None, layout == BY_DATA))
-                trace.ensure_steady(len(result))
-        else:
-            fits = result is None and (wrote or op.custom)
-        if not fits:
-            raise unsupported(f"{op.name}, which gives a {type(result).__name__},")
-    except Break as stop:
-        raise stop.after(False, result) from None
-
-
-def _count_may_change(op: TensorOperation) -> bool:
-    return op.custom or any(word in op.name for word in ("split", "chunk", "unbind"))
-
-
-def _wrap(
-    trace: Trace,
-    op: TensorOperation,
-    result: Any,
-    node: Node,
-    on: Operands,
-    layout: int,
-    wrote: list[Var],
-) -> Var:
-    if result is None:
-        return NONE
-    if isinstance(result, tuple | list):
-        if layout != FIXED and _count_may_change(op):
-            trace.graph.check(Node(len, (node,)), len(result))
-        items = [
-            _wrap(trace, op, item, Node(operator.getitem, (node, at)), on, layout, wrote)
-            for at, item in enumerate(result)
-        ]
-        return make_like(trace, type(result), items)
-    var = Var(result, node)
-    outer, base = op.custom, None
-    for source in on.tensors:
-        if source.value is result:
-            if any(source is target for target in wrote):
-                return source
-            var.slots = {"same": source}
-            if layout == source.contents.layout and source.contents.free is None:
-                var.contents = source.contents
-                return var
-        if source.contents.outer and not outer:
-            may_alias = layout != FIXED and op.name in table.MAY_ALIAS
-            outer = may_alias or private_torch.shares_storage(
-                subclasses.local_of(result), subclasses.local_of(source.value)
-            )
-            base = source.contents.base if outer else None
-    var.contents = TensorFacts(layout, outer, base=base)
-    return var
 
 
 def _result_layout(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
@@ -384,7 +250,8 @@ def _written(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Ope
 
 def _tensors_in(var: Var, on: Operands) -> list[Var]:
     values = var.value if isinstance(var.value, tuple | list) else [var.value]
-    return [tensor for tensor in on.tensors if any(tensor.value is value for value in values)]
+    wanted = set(map(id, values))
+    return [tensor for tensor in on.tensors if id(tensor.value) in wanted]
 
 
 def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:

@@ -17,7 +17,7 @@ class Guards {
 
   // (constants, count of parameters, count of those and of results, steps, exported registers)
   // The registers are numbered from the first parameter, so those of constants are negative.
-  explicit Guards(PyObject* description) : description_(Py_NewRef(description)) {
+  explicit Guards(PyObject* description) : constants_(Py_NewRef(items(description)[0])) {
     const auto parts = items(description);
     const auto constants = items(parts[0]);
     arity_ = integer(parts[1]);
@@ -235,7 +235,7 @@ class Guards {
             tensor.strides() == at::IntArrayRef(wanted + kSizes + rank, rank));
   }
 
-  Ref description_;
+  Ref constants_;
   Py_ssize_t arity_;
   size_t first_owned_;
   std::vector<PyObject*> blank_;
