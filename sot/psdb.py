@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 import torch
 
 from sot.executor import Translation
+from sot.executor.base import Executor
 from sot.executor.python.mappings import pairs_of
 from sot.executor.python.sequences import items_of
 from sot.executor.pytorch import tensors
 from sot.executor.pytorch.tensor_table import describe
-from sot.executor.table import Executor, native
+from sot.executor.table import native
 from sot.report import Record
+from sot.trace import forms
 from sot.trace.signals import Break, Fallback, Stop
-from sot.trace.symbols import JOURNAL, START, Constant, Symbol, Tree, call_form
+from sot.trace.symbols import JOURNAL, START, Constant, Symbol, Tree
 from sot.trace.values import NONE, TENSORS, TRUE, Var
 
 __all__ = [
@@ -112,7 +114,7 @@ def _print(ex: Executor, /, *values: Var, **options: Var) -> Var:
     shown = tuple(_as_of_now(ex, var, ()) for var in values)
     print(*[var.value for var in values], **{name: var.value for name, var in options.items()})
     args = shown, {name: var.symbol for name, var in options.items()}
-    ex.trace.effects.append(Symbol(JOURNAL, "{0}(*{1}, **{2})", (Constant(print), *args)))
+    ex.trace.effects.append(Symbol(JOURNAL, forms.CALL_SPREAD_KEYWORDS, (Constant(print), *args)))
     return NONE
 
 
@@ -129,9 +131,9 @@ def _as_of_now(ex: Executor, var: Var, enclosing: tuple[int, ...]) -> Tree:
             copy = tensors.apply(ex, describe(name, name, total=True), method, [copy], {})
         history: Tree = _history(var.value)
         if var.symbol.stage == START and "history written" not in trace.memo:
-            history = Symbol(START, call_form(1), (Constant(_history), var.symbol))
+            history = Symbol(START, forms.call(1), (Constant(_history), var.symbol))
         return Symbol(
-            JOURNAL, call_form(3), (Constant(_like), copy.symbol, Constant(kind), history)
+            JOURNAL, forms.call(3), (Constant(_like), copy.symbol, Constant(kind), history)
         )
     if id(var.value) not in enclosing:
         inner = (*enclosing, id(var.value))

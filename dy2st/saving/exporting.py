@@ -195,9 +195,9 @@ class _Program:
         recording = Recording(recording.arity, [], graph, [], recording.result)
         self._reasons_on_sizes = _keep_sizes_free(recording)
         self._fixed, self._skeleton = fixed, skeleton
-        self._variant = Variant(segment, recording, self._graph)
+        self._variant = Variant(recording, self._graph)
         # A first run, which stops at the graph, shows which other tensors it reads.
-        first, module = Variant(segment, recording, _stop), None
+        first, module = Variant(recording, _stop), None
         try:
             first.run(_call, *fixed, *examples)
         except _Inputs as stop:
@@ -208,7 +208,7 @@ class _Program:
                 if isinstance(value, Tensor) and not any(value is given for given in examples):
                     skeleton.adopt(value)
             self._reasons_on_sizes |= any(map(_reasons_on_sizes, ranks.all_nodes(module)))
-        self.outline = ranks.Outline.of(first.source.text if first.source else "", module)
+        self.outline = ranks.Outline.of(first.source.text, module)
         self.indifferent: set[int] = set()
 
     def __call__(self, *flat: Tensor) -> Any:
@@ -262,7 +262,7 @@ def _keep_sizes_free(recording: Recording) -> bool:
         waiting += symbols_in([symbol.args, symbol.writes or []])
         if isinstance(symbol, Node):
             waiting += symbols_in(symbol.kwargs)
-        elif symbol.form.startswith("{0}(") and isinstance(callee := symbol.args[0], Constant):
+        elif symbol.form.is_call and isinstance(callee := symbol.args[0], Constant):
             if any(callee.value is function for function in ON_SIZES):
                 symbol.args = Constant(partial(on_sizes, callee.value)), *symbol.args[1:]
                 found |= callee.value in (min, max, abs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sot.executor.base import Executor
 from sot.executor.binding import make_frame
 from sot.executor.callees import Traced
 from sot.executor.python import polyfills
@@ -15,11 +16,10 @@ from sot.executor.python.attributes import ensure_applies
 from sot.executor.python.fields import field, lookup, mro_of, special
 from sot.executor.python.pure import NotPlain, fold_ufunc, is_from_numpy
 from sot.executor.pytorch import patches, tensor_attributes, tensors
-from sot.executor.pytorch.tensor_table import Operation, operation_of
+from sot.executor.pytorch.tensor_table import TensorOperation, operation_of
 from sot.executor.table import (
     HANDLERS,
     NO_KEYWORDS,
-    Executor,
     Handler,
     Keywords,
     Result,
@@ -27,6 +27,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.private_torch import behind_dynamo
+from sot.trace import forms
 from sot.trace.signals import Break
 from sot.trace.symbols import JOURNAL
 from sot.trace.values import TENSORS, Var, class_namespace
@@ -110,7 +111,7 @@ def _takes_keywords(handler: Any, kwargs: Keywords) -> bool:
 
 
 def _operate(
-    ex: Executor, operation: Operation, callee: Var, args: Sequence[Var], kwargs: Keywords
+    ex: Executor, operation: TensorOperation, callee: Var, args: Sequence[Var], kwargs: Keywords
 ) -> Result:
     function = callee.value
     if isinstance(operation.target, str):
@@ -138,14 +139,12 @@ def _call_bound(ex: Executor, callee: Var, args: Sequence[Var], kwargs: Keywords
     if callee.known or callee.fresh or real.__self__ is None:
         raise _unknown(real)
     name, owner = real.__name__, field(trace, callee, "__self__")
-    trace.guard("{0}.__name__ == {1}", callee.symbol, name)
+    trace.guard(forms.HAS_NAME, callee.symbol, name)
     for base in mro_of(trace, trace.type_of(owner)):
         method = class_namespace(base.value).get(name)
         if type(method) in C_METHODS and method.__get__(owner.value, base.value) == real:
             found = lookup(trace, base, name)
             assert found is not None
-            trace.guard(
-                "{0} == {1}.__get__({2}, type({2}))", callee.symbol, found.symbol, owner.symbol
-            )
+            trace.guard(forms.IS_BOUND, callee.symbol, found.symbol, owner.symbol)
             return ex.call(found, [owner, *args], kwargs)
     raise _unknown(real)

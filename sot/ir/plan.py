@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from sot import private_torch
+from sot.ir.sizes import Size, is_empty
 from sot.ops import operator_name
 from sot.ops.calls import operations_in
 from sot.private_torch import Operator
@@ -24,14 +25,14 @@ class View:
     """A strided window on a buffer, in elements."""
 
     buffer: int
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
+    size: tuple[Size, ...]
+    stride: tuple[Size, ...]
+    offset: Size
 
     @property
-    def end(self) -> int:
+    def end(self) -> Size:
         """One past the last element."""
-        if 0 in self.size:
+        if is_empty(self.size):
             return self.offset
         return self.offset + 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
@@ -49,14 +50,14 @@ class Buffer:
 
     dtype: torch.dtype
     device: torch.device
-    length: int
+    length: Size
     root: View
     """The layout of the first input on it, or of the kernel's result."""
     input: int | None = None
     """The position of that input among the input tensors."""
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Size:
         return self.length * self.dtype.itemsize
 
 

@@ -6,13 +6,15 @@ that failed. Otherwise it runs the graph and the journal, and returns the segmen
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from sot.trace import forms
+from sot.trace.finalizers import uncollected
 from sot.trace.graph import Graph, graph_inputs
 from sot.trace.symbols import (
     GRAPH,
@@ -30,7 +32,6 @@ from sot.trace.symbols import (
 _DEEPEST_INLINING = 12
 _MOST_DESCRIBED = 80
 _NUMBERS = frozenset({id(int), id(float)})
-_SIMPLE = re.compile(r"(not \()?\{0\}( ([-+<>]|[<>=!]=) \{1\})?\)?")
 _GRAPH = "(labelled if profiler._is_profiler_enabled else graph)"
 
 
@@ -45,9 +46,11 @@ class Recording:
     result: Tree
 
 
-@dataclass(slots=True)
+@dataclass
 class Source:
+    arity: int
     text: str
+    """The function. Its guards and reads are blank lines if they were not spelled out."""
     constants: dict[str, Any]
     lines: dict[int, Symbol]
     """The guard or read on each line that can miss."""
@@ -62,9 +65,10 @@ class Source:
     outputs: list[Symbol]
 
 
-def generate(recording: Recording, after_guards: list[str]) -> Source:
+@uncollected
+def generate(recording: Recording, after_guards: list[str], spells_guards: bool = True) -> Source:
     """The caller supplies `graph` and the other names that `_graph` writes."""
-    return _Writer(recording).write(after_guards)
+    return _SegmentWriter(recording).write(after_guards, spells_guards)
 
 
 def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
@@ -81,11 +85,11 @@ def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
         return id(type(arg.value if isinstance(arg, Constant) else arg)) in _NUMBERS
 
     def is_later(read: Symbol) -> bool:
-        if read.form == "type({0}) is {1}" and isinstance(read.args[0], Parameter):
+        if read.form is forms.TYPE_IS and isinstance(read.args[0], Parameter):
             if isinstance(read, Guard) and id(getattr(read.args[1], "value", None)) in _NUMBERS:
                 numbers.add(read.args[0])
                 return False
-        elif numbers and _SIMPLE.fullmatch(read.form) and all(map(is_number, read.args)):
+        elif numbers and read.form in forms.CHEAP_ON_NUMBERS and all(map(is_number, read.args)):
             numbers.add(read)
             return False
         return not isinstance(read, Parameter)
@@ -93,7 +97,7 @@ def _numbers_first(reads: list[Symbol]) -> list[Symbol]:
     return sorted(reads, key=is_later)
 
 
-class _Writer:
+class _SegmentWriter:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.names: dict[Symbol, str] = {}
@@ -101,16 +105,16 @@ class _Writer:
         self.constant_names: dict[int, str] = {}
         self.text: list[str] = []
         self.lines: dict[int, Symbol] = {}
-        self.uses: Counter[Symbol] = Counter()
+        self.uses: defaultdict[Symbol, int] = defaultdict(int)
         self.named: set[Symbol] = set()
         """Symbols that a later stage uses."""
         self.depths: dict[Symbol, int] = {}
 
-    def write(self, after_guards: list[str]) -> Source:
+    def write(self, after_guards: list[str], spells_guards: bool) -> Source:
         recording = self.recording
         stages = self._live()
         self.text.append(f"def segment({', '.join(f's{i}' for i in range(recording.arity))}):")
-        self._guards(stages[START])
+        self._guards(stages[START], spells_guards)
         exported = [s for s in stages[START] if s in self.named and not isinstance(s, Parameter)]
         variant, body = self._native_head(exported), len(self.text)
         self.text += [f"    {line}" for line in after_guards]
@@ -119,7 +123,7 @@ class _Writer:
         outputs: list[Symbol] = [node for node in nodes if node in self.named]
         if nodes:
             self._graph(inputs, outputs)
-        cancelled = set(recording.graph.early_effects).difference(recording.effects)
+        cancelled = recording.graph.early_effects.difference(recording.effects)
         for entry in stages[JOURNAL]:
             if entry in cancelled and not self.uses[entry]:
                 continue
@@ -129,7 +133,8 @@ class _Writer:
             )
         self.text.append(f"    return {self._render(recording.result)}\n")
         reads = self.lines, stages[START], exported, "\n".join(variant + self.text[body:])
-        return Source("\n".join(self.text), self.constants, *reads, nodes, inputs, outputs)
+        text = "\n".join(self.text)
+        return Source(recording.arity, text, self.constants, *reads, nodes, inputs, outputs)
 
     def _native_head(self, exported: list[Symbol]) -> list[str]:
         return [
@@ -144,7 +149,8 @@ class _Writer:
         recording, uses, named = self.recording, self.uses, self.named
         graph = recording.graph
         results = list(symbols_in((recording.result, graph.generators, graph.expectations)))
-        uses.update(results)
+        for result in results:
+            uses[result] += 1
         named.update(results)
         pending = [*recording.checks, *graph.nodes, *recording.effects, *results]
         pending += graph.early_effects
@@ -155,7 +161,7 @@ class _Writer:
                 continue
             live.add(symbol)
             stage = symbol.stage
-            tree = (symbol.args, symbol.kwargs) if isinstance(symbol, Node) else symbol.args
+            tree = symbol.operands if type(symbol) is Node else symbol.args
             for needed in symbols_in(tree):
                 uses[needed] += 1
                 pending.append(needed)
@@ -169,22 +175,24 @@ class _Writer:
         stages[START] = _numbers_first(stages[START])
         return stages
 
-    def _guards(self, symbols: list[Symbol]) -> None:
+    def _guards(self, symbols: list[Symbol], spells: bool) -> None:
         text = self.text
         text.append("    try:")
         start = len(text)
         for symbol in symbols:
             if isinstance(symbol, Parameter):
-                self.names[symbol] = symbol.form
+                self.names[symbol] = f"s{symbol.path}"
                 continue
-            code = self._fill(symbol)
-            if isinstance(symbol, Guard):
-                text.append(f"        if not ({code}): return {len(text) + 1}")
+            code = self._fill(symbol) if spells else ""
+            if type(symbol) is Guard:
+                test = f"not ({code})" if symbol.holds else code
+                line = f"        if {test}: return {len(text) + 1}"
             elif self._inlines(symbol):
-                self.names[symbol] = code if _is_atom(symbol.form) else f"({code})"
+                self.names[symbol] = f"({code})" if symbol.form.is_operator else code
                 continue
             else:
-                text.append(f"        {self._name(symbol)} = {code}")
+                line = f"        {self._name(symbol)} = {code}"
+            text.append(line if spells else "")
             self.lines[len(text)] = symbol
         if len(text) == start:
             text.pop()
@@ -207,7 +215,7 @@ class _Writer:
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
         call = f"{_GRAPH}({', '.join(self.names[symbol] for symbol in inputs)})"
-        saved, early = "()", self.recording.graph.early_effects
+        saved, early = "()", sorted(self.recording.graph.early_effects, key=attrgetter("order"))
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")
             saved = "saved"
@@ -233,7 +241,7 @@ class _Writer:
         return name
 
     def _fill(self, symbol: Symbol) -> str:
-        return symbol.form.format(*map(self._render, symbol.args))
+        return symbol.form.spelling.format(*map(self._render, symbol.args))
 
     def _render(self, tree: Tree) -> str:
         if isinstance(tree, Symbol):
@@ -268,9 +276,12 @@ def describe(root: Tree) -> str:
             return _display(tree, write) or _literal(tree) or _label(tree)
         if isinstance(tree, Node):
             return f"<result of {getattr(tree.target, '__name__', tree.target)}>"
-        if tree.form == "{0}[{1}]" and _is_module_namespace(tree.args[0]):
+        if tree.form is forms.ITEM and _is_module_namespace(tree.args[0]):
             return str(tree.args[1])
-        return tree.form.format(*map(write, tree.args))
+        spelling = tree.form.spelling
+        if isinstance(tree, Guard) and not tree.holds:
+            spelling = tree.form.negation or f"not ({spelling})"
+        return spelling.format(*map(write, tree.args))
 
     text = write(root).replace("<callee>.__self__", "self")
     for holder in ("__dict__", "_modules", "_parameters", "_buffers"):
@@ -316,7 +327,3 @@ def _label(value: Any) -> str:
         name = getattr(value, "co_name", None) or getattr(value, "__name__", None)
     name = name if type(name) is str else type.__dict__["__name__"].__get__(kind)
     return re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)[:40]
-
-
-def _is_atom(form: str) -> bool:
-    return " " not in form.replace(", ", "")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot.report import Place
+from sot.trace import forms
 from sot.trace.symbols import JOURNAL, START, Constant, Node, Symbol
 from sot.trace.values import Items, Var
-from sot.whole.errors import Refusal
+from sot.whole.errors import WholeRefusal
 
 DEAD = Var(None, Constant(None), True, True)
 """What this path never reads. It merges with anything."""
@@ -27,12 +28,12 @@ class Unusable:
     def vars(self) -> list[Var]:
         return []
 
-    def refusal(self) -> Refusal:
+    def refusal(self) -> WholeRefusal:
         where = "" if self.place is None else f" (see line {self.place.line})"
-        return Refusal(self.code, self.reason + where, self.remedy)
+        return WholeRefusal(self.code, self.reason + where, self.remedy)
 
     def var(self) -> Var:
-        var = Var(None, Symbol(JOURNAL, "None", (Constant(self),)), False)
+        var = Var(None, Symbol(JOURNAL, forms.NOTHING, (Constant(self),)), False)
         var.contents = self
         return var
 
@@ -73,7 +74,7 @@ def on_data(value: Any, node: Node) -> Var:
 
 def now() -> int:
     """An order that is after that of every symbol so far."""
-    return Symbol(JOURNAL, "", ()).order
+    return Symbol(JOURNAL, forms.NOTHING, ()).order
 
 
 def is_older(var: Var, start: int) -> bool:
@@ -81,6 +82,6 @@ def is_older(var: Var, start: int) -> bool:
     symbol = var.symbol
     if symbol.stage <= START:
         return True
-    if type(var.value) is dict and symbol.form in ("{0}.__dict__", "{1}.__get__({0})"):
+    if type(var.value) is dict and symbol.form in forms.INSTANCE_DICTS:
         symbol = symbol.args[0]  # An instance's dict gets its symbol when it is first used.
     return symbol.order < start

@@ -1,7 +1,6 @@
 """Record a function's kernels, fuse them, and compare the result with eager."""
 
 import torch
-from torch import fx
 
 from sot import native
 from sot.codegen import library
@@ -16,7 +15,6 @@ from sot.trees import leaves
 def record(function, inputs):
     """The plan of any function of tensors, backward kernels included."""
     tape = Tape(HostDriver(), inputs, {})
-    tape.begin(fx.Graph().placeholder("anything"))
     with tape:
         outputs = leaves(function(*inputs))
     assert tape.refusal is None, tape.refusal

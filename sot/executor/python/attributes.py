@@ -8,6 +8,7 @@ import threading
 import types
 from typing import Any, NamedTuple
 
+from sot.executor.base import Executor
 from sot.executor.python import mappings, native_fields, polyfills
 from sot.executor.python.fields import (
     bind,
@@ -22,8 +23,9 @@ from sot.executor.python.fields import (
 )
 from sot.executor.python.increments import increment_of
 from sot.executor.python.sequences import item_at, make_tuple
-from sot.executor.table import NO_KEYWORDS, Executor, Result, kind_of, methods, unsupported
+from sot.executor.table import NO_KEYWORDS, Result, kind_of, methods, unsupported
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Abandon, Break
 from sot.trace.symbols import GRAPH, Constant
 from sot.trace.trace import Trace
@@ -105,6 +107,8 @@ def _is_data_descriptor(trace: Trace, attribute: Var) -> bool:
     kind = type(attribute.value)
     if kind is types.FunctionType or kind in _C_METHODS or kind in IMMUTABLES:
         return False
+    if kind in _C_FIELDS:
+        return True
     if special(trace, attribute, "__get__") is None:
         return False
     return _setter(trace, attribute) is not None
@@ -139,6 +143,8 @@ def through_descriptor(ex: Executor, attribute: Var, owner: Var | None, cls: Var
         return attribute
     if kind is types.ClassMethodDescriptorType:
         return bind(attribute, cls)
+    if kind in _C_FIELDS:
+        return _through_c_descriptor(ex, kind, attribute, owner, cls)
     getter = special(trace, attribute, "__get__")
     if getter is None:
         return attribute
@@ -163,7 +169,7 @@ def _through_c_descriptor(
             return attribute
         if kind is _TUPLE_FIELD:
             index = attribute.value.__reduce__()[1][0]
-            trace.guard("{0}.__reduce__()[1][0] == {1}", attribute.symbol, index)
+            trace.guard(forms.FIELD_INDEX_EQUALS, attribute.symbol, index)
             return item_at(trace, owner, literal(index))
         if kind is not property:
             ensure_applies(attribute, owner)
@@ -248,9 +254,7 @@ def _load_thread_dict(trace: Trace, local: Var) -> None:
         raise unsupported("a thread-local object with an __init__")
     if "__dict__" not in local.slots:
         getter = threading.local.__getattribute__
-        own = trace.load(
-            getter(local.value, "__dict__"), "{1}({0}, '__dict__')", local.symbol, getter
-        )
+        own = trace.load(getter(local.value, "__dict__"), forms.LOCAL_DICT, local.symbol, getter)
         trace.adopt_dict(own)
         local.slots["__dict__"] = own
 
@@ -316,14 +320,14 @@ def _assign_on_class(trace: Trace, cls: Var, namespace: Var, name: str, value: V
     trace.lookups.clear()
     if value is None:
         type.__delattr__(cls.value, name)
-        trace.write(cls, "type.__delattr__({0}, {1})", name)
+        trace.write(cls, forms.inherited(type, "__delattr__", 1), name)
     elif step := increment_of(trace, namespace, old, value):
         type.__setattr__(cls.value, name, namespace.value[name] + step.amount)
-        form = f"type.__setattr__({{0}}, {{1}}, {{2}}[{{1}}] {step.sign} {{3}})"
+        form = forms.step_class_attribute(step.sign)
         trace.write(cls, form, Constant(name), namespace.symbol, step.symbol)
     else:
         type.__setattr__(cls.value, name, value.value)
-        trace.write(cls, "type.__setattr__({0}, {1}, {2})", Constant(name), value.symbol)
+        trace.write(cls, forms.inherited(type, "__setattr__", 2), Constant(name), value.symbol)
 
 
 def _assign_through(ex: Executor, attribute: Var, owner: Var, value: Var | None) -> Result:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from sot.executor.base import Executor
 from sot.executor.calls import call_special, is_python
 from sot.executor.python import adapters, attributes, mappings, polyfills
 from sot.executor.python.classes import is_class
@@ -21,7 +22,6 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch.tensor_table import operation_of
 from sot.executor.table import (
     HANDLERS,
-    Executor,
     Result,
     kind_of,
     methods,
@@ -30,6 +30,7 @@ from sot.executor.table import (
     unsupported,
 )
 from sot.instructions import semantics
+from sot.trace import forms
 from sot.trace.signals import Abandon, Break, Fallback
 from sot.trace.trace import Trace
 from sot.trace.values import DONE, FALSE, NONE, SCALARS, TENSORS, Var, literal
@@ -238,7 +239,7 @@ def _convert(function: Function, ex: Executor, /, *args: Var, **kwargs: Var) -> 
         args = (*args, literal(""))
     method = None if type(args[0].value) in SCALARS else special(trace, args[0], name)
     if method is not None and method.value is type.__repr__ and args[0].known:
-        return trace.load(repr(args[0].value), "repr({0})", args[0].symbol)
+        return trace.load(repr(args[0].value), forms.REPR, args[0].symbol)
     if method is not None and method.value is vars(object).get(name):
         if function is str:
             return _convert(repr, ex, args[0])
@@ -348,7 +349,9 @@ def _sorted(ex: Executor, iterable: Var, *, key: Var = NONE, reverse: Var = FALS
     return ex.run(polyfills.sorted_list, _whole(ex.trace, iterable), key, reverse)
 
 
-def start_on(ex: Executor, kind: type[adapters.State], *args: Var, iterables: slice) -> Result:
+def start_on(
+    ex: Executor, kind: type[adapters.AdapterState], *args: Var, iterables: slice
+) -> Result:
     for iterable in args[iterables]:
         ex.trace.use(iterable)
         if not any(special(ex.trace, iterable, name) for name in ("__iter__", "__getitem__")):

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from sot.executor.frames import View
+from sot.executor.frames import DictView
 from sot.executor.python import mappings
 from sot.executor.python.expressions import express, expression
 from sot.executor.python.fields import field
 from sot.executor.python.sequences import items_of
 from sot.executor.python.set_order import note_members
 from sot.executor.table import MOST_ITEMS, NO_KEYWORDS, Keywords, kind_of, unsupported
+from sot.trace import forms
 from sot.trace.signals import Break
-from sot.trace.symbols import Constant, Tree, call_form
+from sot.trace.symbols import Constant, Tree
 from sot.trace.trace import Trace, tree_of
 from sot.trace.values import (
     HEAP_TYPE,
@@ -36,7 +37,7 @@ class NotPlain(Break):
     """The data holds something that could run the user's code, or that has an identity."""
 
 
-class Reader:
+class PlainReader:
     """Guards everything that a pure call can read of its arguments."""
 
     def __init__(self, trace: Trace, comparing: bool = False) -> None:
@@ -79,7 +80,7 @@ class Reader:
 
     def _parts(self, var: Var, kind: type) -> list[Var]:
         trace = self.trace
-        if isinstance(var.contents, View):
+        if isinstance(var.contents, DictView):
             mapping = var.contents.mapping
             if var.contents.part == "keys":
                 return mappings.keys_of(trace, mapping)
@@ -100,7 +101,7 @@ def pure(
     kwargs: Keywords = NO_KEYWORDS,
     comparing: bool = False,
 ) -> Var:
-    reader = Reader(trace, comparing)
+    reader = PlainReader(trace, comparing)
     trees = [reader.read(arg) for arg in (*args, *kwargs.values())]
     values = {name: value.value for name, value in kwargs.items()}
     try:
@@ -141,7 +142,7 @@ def _adopt(
         raise unsupported(f"a C function that makes a {kind.__name__}")
     keywords = {name: var.symbol for name, var in kwargs.items()}
     symbols = [arg.symbol for arg in args]
-    form = call_form(len(args), bool(kwargs))
+    form = forms.call(len(args), bool(kwargs))
     var = trace.allocate(value, form, Constant(function), *symbols, keywords)
     if kind is list:
         var.contents = Items([trace.constant(item) for item in value])
@@ -168,7 +169,7 @@ def from_numpy(trace: Trace, var: Var) -> Var | None:
     if not is_from_numpy(type(var.value), "float", "int", "uint"):
         return None
     number = var.value.item()
-    return literal(number) if var.known else trace.load(number, "{0}.item()", var.symbol)
+    return literal(number) if var.known else trace.load(number, forms.method("item"), var.symbol)
 
 
 def fold_ufunc(trace: Trace, ufunc: Var, args: Sequence[Var]) -> Var:
@@ -188,7 +189,7 @@ def fold_ufunc(trace: Trace, ufunc: Var, args: Sequence[Var]) -> Var:
 
 
 def is_plain(*args: Var) -> bool:
-    """Whether these hold only plain data. Unlike a `Reader`, this adds no guard."""
+    """Whether these hold only plain data. Unlike a `PlainReader`, this adds no guard."""
     return all(_is_plain(arg.value, 0) and not arg.virtual for arg in args)
 
 

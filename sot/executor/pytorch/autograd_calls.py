@@ -1,6 +1,7 @@
 """Calls into autograd that the executor captures."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from types import FunctionType
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction, Function
 
 from sot import private_torch
+from sot.executor.base import Executor
 from sot.executor.frames import is_torch_file
 from sot.executor.python import mappings
 from sot.executor.python.fields import instance_dict, lookup
@@ -19,16 +21,9 @@ from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch import autograd_polyfills, gradients, modes, tensors
 from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
-from sot.executor.table import (
-    NO_KEYWORDS,
-    Executor,
-    Keywords,
-    Result,
-    native,
-    native_family,
-    unsupported,
-)
+from sot.executor.table import NO_KEYWORDS, Keywords, Result, native, native_family, unsupported
 from sot.instructions import Op, decode
+from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant
@@ -125,7 +120,7 @@ def _leaves(trace: Trace, test: Callable[..., bool]) -> list[Var]:
     outer = [var for var in leaves if var.symbol.stage != GRAPH]
     holds = all(test(v.value, trace.memo.get(("unwatched", id(v.value)))) for v in outer)
     symbols = tuple(var.symbol for var in outer)
-    if not trace.guard_that(holds, "all(map({1}, {0}))", symbols, Constant(test)):
+    if not trace.guard_that(holds, forms.ALL_PASS, symbols, Constant(test)):
         raise Break("autograd", "a hook must run during this backward pass")
     return leaves
 
@@ -171,12 +166,12 @@ def _backward(function: Callable[..., Any], ex: Executor, /, *args: Var, **kwarg
             stop.after(False, None)
         raise
     results = items_of(trace, found)
-    storages = [var.value.untyped_storage().data_ptr() for var in results if var is not NONE]
+    storages = Counter(v.value.untyped_storage().data_ptr() for v in results if v is not NONE)
     for leaf, old, new in zip(leaves, earlier, results, strict=True):
         if new is not NONE and old.value is not None:
             _call(ex, "add_", old, new)
         elif new is not NONE:
-            is_own = seeds is NONE and storages.count(new.value.untyped_storage().data_ptr()) == 1
+            is_own = seeds is NONE and storages[new.value.untyped_storage().data_ptr()] == 1
             if (
                 not is_own
                 or new.contents.layout != FIXED

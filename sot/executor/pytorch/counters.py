@@ -5,15 +5,17 @@ segment's start, so that read needs no break.
 """
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sot.executor.python.expressions import compute
-from sot.executor.pytorch.tensor_table import Operation
+from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords
 from sot.private_torch import owns_storage
+from sot.trace import forms
 from sot.trace.symbols import START, Constant, Node
 from sot.trace.trace import Trace
 from sot.trace.values import Var, literal
@@ -33,20 +35,21 @@ def before_writes(written: list[Var]) -> None:
 
 
 def note_writes(
-    trace: Trace, op: Operation, args: Sequence[Var], kwargs: Keywords, written: list[Var]
+    trace: Trace, op: TensorOperation, args: Sequence[Var], kwargs: Keywords, written: list[Var]
 ) -> None:
     if op.custom:
         trace.memo["opaque write"] = True
+    times = Counter(written) if len(written) > 1 else None
     for var in written:
         if var.symbol.stage != START and var.contents.outer and var.value.numel() == 1:
             trace.memo["opaque write"] = True
         if var.contents.count is not None:
-            step = _increment(op, args, kwargs) if written.count(var) == 1 else None
+            step = _increment(op, args, kwargs) if times is None or times[var] == 1 else None
             start, added = var.contents.count
             var.contents.count = None if step is None else (start, added + step)
 
 
-def _increment(op: Operation, args: Sequence[Var], kwargs: Keywords) -> int | None:
+def _increment(op: TensorOperation, args: Sequence[Var], kwargs: Keywords) -> int | None:
     alpha = kwargs.get("alpha")
     if op.stem != "add" or len(args) != 2 or len(kwargs) > (alpha is not None):
         return None
@@ -70,9 +73,9 @@ def read(trace: Trace, tensor: Var) -> Var | None:
     start, added = count
     if start + added != tensor.value.item() or not _is_countable(tensor.value):
         return None
-    value = trace.load(start, "{0}.item()", tensor.symbol)
+    value = trace.load(start, forms.method("item"), tensor.symbol)
     value.typed = value.symbolic = True
-    trace.guard("{1}({0})", tensor.symbol, Constant(_is_countable))
+    trace.guard(forms.APPLY, tensor.symbol, Constant(_is_countable))
     trace.keyed[torch.Tensor][id(tensor.value)] = tensor.symbol
     trace.memo["counter", id(tensor.value)] = tensor
     return compute(trace, operator.add, value, literal(added))

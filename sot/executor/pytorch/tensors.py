@@ -1,6 +1,5 @@
 """Tensor operations: each runs for real, and becomes a node of the graph."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -8,94 +7,26 @@ from typing import Any
 
 import torch
 
-from sot import private_torch
-from sot.executor import exceptions, handlers
-from sot.executor.python.fields import field
-from sot.executor.python.pure import NotPlain, as_int, from_numpy
-from sot.executor.python.sequences import is_sequence, items_of, length_of, make_like
+from sot.executor import handlers
+from sot.executor.base import Executor
 from sot.executor.pytorch import counters, deferred, failures, modes, subclasses
 from sot.executor.pytorch import tensor_table as table
-from sot.executor.pytorch.tensor_guards import facts_of, guard_tensor_list, is_ordinary
-from sot.executor.pytorch.tensor_table import Operation
-from sot.executor.table import Executor, Keywords, kind_of, unsupported
+from sot.executor.pytorch.operands import Operands
+from sot.executor.pytorch.results import Results, validate
+from sot.executor.pytorch.tensor_table import TensorOperation
+from sot.executor.table import Keywords, unsupported
 from sot.ops.calls import operations_in
-from sot.trace.graph import BY_DATA, BY_SIZES, FIXED, TensorFacts
+from sot.trace import forms
+from sot.trace.graph import BY_DATA, BY_SIZES, FIXED
 from sot.trace.signals import Break, Stop
-from sot.trace.symbols import JOURNAL, START, Node, Tree
+from sot.trace.symbols import START, Node
 from sot.trace.trace import Trace, values_of
-from sot.trace.values import IMMUTABLES, NONE, SCALARS, TENSORS, Var
-
-_DTYPES = {int: torch.int64, float: torch.float64, bool: torch.bool, complex: torch.complex128}
-_JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
+from sot.trace.values import NONE, TENSORS, Var
 
 
-class Operands:
-    """The arguments of one operation as trees, and what they imply for its result."""
-
-    def __init__(self, trace: Trace, name: str) -> None:
-        self.trace = trace
-        self.joins = name in _JOINS
-        self.infers_dtype = name in ("tensor", "as_tensor")
-        self.tensors: list[Var] = []
-        self.generators: list[Var] = []
-        self.layout = FIXED
-        self.free_ints = self.free_floats = False
-
-    def convert(self, var: Var) -> Tree:
-        trace = self.trace
-        kind = trace.use(var)
-        if kind in TENSORS:
-            self.layout = max(self.layout, facts_of(trace, var).layout)
-            self.tensors.append(var)
-            return var.symbol
-        if kind in SCALARS:
-            return self._scalar(var, kind)
-        if (number := as_int(var)) is not None:
-            return number.value
-        if not self.infers_dtype and (number := from_numpy(trace, var)) is not None:
-            return self.convert(number)
-        if kind is type and var.value in _DTYPES:
-            return _DTYPES[var.value]
-        if var.known and kind in IMMUTABLES:
-            return tuple(var.value) if kind is torch.Size else var.value
-        if kind is slice:
-            return slice(*[self.convert(field(trace, var, p)) for p in ("start", "stop", "step")])
-        if kind is torch.Generator:
-            self.generators.append(var)
-            return var.symbol
-        if kind is list or kind is tuple or issubclass(kind, tuple) and is_sequence(var):
-            return self._sequence(var, kind)
-        raise NotPlain("unsupported", f"a tensor operation gets a {kind_of(var)}")
-
-    def _scalar(self, var: Var, kind: type) -> Tree:
-        if (
-            self.trace.settle(var)
-            or kind not in (int, float)
-            or var.symbol.stage == JOURNAL
-            or var.slots
-        ):
-            return self.trace.pin(var)
-        if kind is int:
-            self.free_ints = True
-        else:
-            self.free_floats = True
-        if isinstance(var.symbol, Node) and var.symbol.on_data:
-            self.layout = BY_DATA
-        self.trace.graph.dynamic = True
-        return var.symbol
-
-    def _sequence(self, var: Var, kind: type) -> Tree:
-        trace, items = self.trace, var.contents
-        if self.joins and kind is list and not var.fresh and items.all is None:
-            if not trace.settle(length_of(trace, var)):
-                self.layout = max(self.layout, BY_SIZES)
-                earlier = guard_tensor_list(trace, var)
-                return Node(operator.add, (earlier, [self.convert(item) for item in items.tail]))
-        trees = [self.convert(item) for item in items_of(trace, var)]
-        return trees if kind is list else tuple(trees)
-
-
-def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwargs: Keywords) -> Var:
+def apply(
+    ex: Executor, op: TensorOperation, function: Any, args: Sequence[Var], kwargs: Keywords
+) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
     if op.name in table.HOST_READS:
@@ -141,7 +72,7 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     if sharded and (watcher is None or watcher.has_communicated):
         _note_collective(ex, op, not may_fail and fails(), result)
     node = Node(op.target, trees, keywords)
-    _validate(trace, op, result, layout, bool(written))
+    validate(trace, op, result, layout, bool(written))
     _record(ex, node, is_lasting or graph.wrote_outer)
     if writes_outer or graph.wrote_outer:
         ex.note_lasting(node)
@@ -153,13 +84,13 @@ def apply(ex: Executor, op: Operation, function: Any, args: Sequence[Var], kwarg
     for var in written if reshapes else ():
         var.contents.layout = max(var.contents.layout, layout)
     counters.note_writes(trace, op, args, kwargs, written)
-    found = _wrap(trace, op, result, node, operands, layout, written)
+    found = Results(trace, op, operands.tensors, written, layout).wrap(result, node)
     if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable.append(found)
     return found
 
 
-def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
+def _read_value(ex: Executor, op: TensorOperation, args: Sequence[Var]) -> Var:
     """A read of a tensor's value is a break, unless it can be worked out or put off."""
     if len(args) == 1 and type(args[0].value) not in subclasses.SHARDED:
         if op.name == "item" and (count := counters.read(ex.trace, args[0])):
@@ -171,7 +102,7 @@ def _read_value(ex: Executor, op: Operation, args: Sequence[Var]) -> Var:
     raise Break(code, "this needs a tensor's value")
 
 
-def _ensure_rank(trace: Trace, op: Operation, on: Operands, layout: int) -> bool:
+def _ensure_rank(trace: Trace, op: TensorOperation, on: Operands, layout: int) -> bool:
     """Break if the result's rank can change unseen. Say whether the graph must check it."""
     if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
         raise Break("tensor-value", "a tensor's value decides the rank of this result")
@@ -196,11 +127,11 @@ def _record(ex: Executor, node: Node, is_lasting: bool) -> None:
     ex.trace.graph.size += operations_in(getattr(node.target, "__name__", None))
     ex.progress()
     if is_lasting:
-        node.stack = ex.call_stack() or (exceptions.stub_of(ex.frames[-1]),)
+        node.stack = ex.call_stack() or (ex.frames[-1].stub(),)
         node.modes = modes.left_by_failure(ex) if ex.trace.graph.modes else ()
 
 
-def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -> None:
+def _note_collective(ex: Executor, op: TensorOperation, may_fail: bool, result: Any) -> None:
     """Other ranks have seen the operation, so like a write it must never be repeated."""
     if may_fail:
         try:
@@ -213,7 +144,7 @@ def _note_collective(ex: Executor, op: Operation, may_fail: bool, result: Any) -
 
 def _run(
     ex: Executor,
-    op: Operation,
+    op: TensorOperation,
     function: Any,
     args: Sequence[Var],
     kwargs: Keywords,
@@ -236,68 +167,7 @@ def _run(
     return result
 
 
-def _validate(trace: Trace, op: Operation, result: Any, layout: int, wrote: bool) -> None:
-    """Turn an operation that has run into a break, if the graph cannot hold its result."""
-    try:
-        if type(result) in TENSORS:
-            fits = is_ordinary(result)
-        elif isinstance(result, tuple | list):
-            fits = all(i is None or type(i) in TENSORS and is_ordinary(i) for i in result)
-            if fits and layout != FIXED and _count_may_change(op):
-                trace.graph.ensure_checkable(Node(len, (), None, layout == BY_DATA))
-                trace.ensure_steady(len(result))
-        else:
-            fits = result is None and (wrote or op.custom)
-        if not fits:
-            raise unsupported(f"{op.name}, which gives a {type(result).__name__},")
-    except Break as stop:
-        raise stop.after(False, result) from None
-
-
-def _count_may_change(op: Operation) -> bool:
-    return op.custom or any(word in op.name for word in ("split", "chunk", "unbind"))
-
-
-def _wrap(
-    trace: Trace,
-    op: Operation,
-    result: Any,
-    node: Node,
-    on: Operands,
-    layout: int,
-    wrote: list[Var],
-) -> Var:
-    if result is None:
-        return NONE
-    if isinstance(result, tuple | list):
-        if layout != FIXED and _count_may_change(op):
-            trace.graph.check(Node(len, (node,)), len(result))
-        items = [
-            _wrap(trace, op, item, Node(operator.getitem, (node, at)), on, layout, wrote)
-            for at, item in enumerate(result)
-        ]
-        return make_like(trace, type(result), items)
-    var = Var(result, node)
-    outer, base = op.custom, None
-    for source in on.tensors:
-        if source.value is result:
-            if any(source is target for target in wrote):
-                return source
-            var.slots = {"same": source}
-            if layout == source.contents.layout and source.contents.free is None:
-                var.contents = source.contents
-                return var
-        if source.contents.outer and not outer:
-            may_alias = layout != FIXED and op.name in table.MAY_ALIAS
-            outer = may_alias or private_torch.shares_storage(
-                subclasses.local_of(result), subclasses.local_of(source.value)
-            )
-            base = source.contents.base if outer else None
-    var.contents = TensorFacts(layout, outer, base=base)
-    return var
-
-
-def _result_layout(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
+def _result_layout(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
     stem = op.stem
     if op.custom or stem in table.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
         return BY_DATA
@@ -316,7 +186,7 @@ _FLOAT_OPERANDS = frozenset({"full", "full_like", "new_full", "tensor"})
 
 
 def _sizes_come_from_values(
-    op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands
+    op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands
 ) -> bool:
     stem = op.stem
     if op.name.startswith("_foreach_"):
@@ -357,7 +227,7 @@ def _selects_by_value(index: Any) -> bool:
     return type(index) in TENSORS and index.dtype in (torch.bool, torch.uint8)
 
 
-def _written(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> list[Var]:
+def _written(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> list[Var]:
     """The tensors that an operation writes to."""
     if op.custom:
         return []
@@ -380,20 +250,21 @@ def _written(op: Operation, args: Sequence[Var], kwargs: Keywords, on: Operands)
 
 def _tensors_in(var: Var, on: Operands) -> list[Var]:
     values = var.value if isinstance(var.value, tuple | list) else [var.value]
-    return [tensor for tensor in on.tensors if any(tensor.value is value for value in values)]
+    wanted = set(map(id, values))
+    return [tensor for tensor in on.tensors if id(tensor.value) in wanted]
 
 
 def _guard_history(trace: Trace, written: list[Var], on: Operands) -> None:
     """Autograd refuses a write to a leaf, and any other may make its aliases require grad."""
     for var in () if "history written" in trace.memo else written:
         if var.value.requires_grad and var.symbol.stage == START and not var.contents.is_written:
-            trace.guard_that(var.value.is_leaf, "{0}.is_leaf", var.symbol)
+            trace.guard_that(var.value.is_leaf, forms.IS_LEAF, var.symbol)
     if any(var.value.requires_grad for var in on.tensors):
         trace.memo["history written"] = True
 
 
 def _may_fail(
-    op: Operation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
+    op: TensorOperation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
 ) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
     if op.total:
@@ -413,7 +284,7 @@ def _may_fail(
     return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
 
 
-def _rank_may_change(op: Operation, on: Operands) -> bool:
+def _rank_may_change(op: TensorOperation, on: Operands) -> bool:
     if op.stem in table.RANK_BY_SIZES:
         return on.layout != FIXED or on.free_ints
     return op.stem in table.RANK_BY_ARGUMENTS and on.free_ints
