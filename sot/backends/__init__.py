@@ -19,7 +19,7 @@ from sot.ir.culprits import acquit, blame
 from sot.ir.subgraph import Backend, Run, Subgraph, to_function
 from sot.rewrites.rules import use_rules
 
-__all__ = ["Backend", "acquit", "blame", "build", "is_ours", "resolve", "settle"]
+__all__ = ["Backend", "acquit", "blame", "build", "is_ours", "resolve", "settle", "weighs_cost"]
 
 
 def eager(graph_module: GraphModule, inputs: list[Any]) -> Run:
@@ -55,6 +55,11 @@ flags.SOT_BACKEND.verify = resolve
 def is_ours(backend: Backend) -> bool:
     """Whether a name stands for it, so that it knows nothing of a whole graph's control nodes."""
     return isinstance(backend, ReplayBackend | NamedCompiler)
+
+
+def weighs_cost(backend: Backend) -> bool:
+    """Whether it promises to be no slower than eager, where others do as they are told."""
+    return isinstance(backend, ReplayBackend) and not backend.forced
 
 
 def build(module: GraphModule, inputs: list[Any], ir_mode: IrMode, backend: Backend) -> Run:

@@ -15,6 +15,11 @@ _MOST_SIGHTINGS = 2048
 _NEVER = -(1 << 62)
 _FEW_SIZES, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many sizes some come twice by chance."""
+_LONGEST_GAP = 20
+"""A key is frequent while it comes once in this many misses."""
+_USUAL_COST, _USUAL_SAVING = 20, 0.25
+"""Of recording, in eager calls, until one is measured; and of an eager call's time, what a replay
+saves once the later passes are paid for."""
 
 
 @dataclass(slots=True)
@@ -23,6 +28,15 @@ class Sighting:
 
     count: int = 0
     since: int = field(default_factory=clock.__next__)
+    seconds: float = 0
+    """What those calls have taken."""
+    looked_at: tuple[int, int] = 1, 0
+    """Its count and the cache's misses, when it was last asked whether it is frequent."""
+
+    def postpone(self) -> None:
+        """Take back the last sighting, so that the key is due again when it next comes."""
+        self.count -= 1
+        self.looked_at = 0, self.looked_at[1]
 
 
 class Cache:
@@ -36,19 +50,36 @@ class Cache:
         """By the hash of a key."""
         self._crowded: set[Hashable] = set()
         """The structures that have many sizes."""
-        self._last_nbytes = 0
+        self.cost = 0.0
+        """The seconds that the latest recording took."""
+        self._misses = self._last_nbytes = 0
         self._watched: list[weakref.ref[torch.UntypedStorage]] = []
 
-    def sight(self, key: Key) -> Sighting | None:
-        """Note a miss. It is worth a try at 1, 2, 4 and 8 sightings, then at a steady rate."""
+    def sight(self, key: Key) -> Sighting:
+        """Note a miss."""
         if len(self._sightings) >= _MOST_SIGHTINGS:
             self._sightings.clear()
-        seen = self._sightings.setdefault(hash(key), Sighting())
-        count = seen.count = seen.count + 1
+        self._misses += 1
+        seen = self._sightings.setdefault(hash(key), Sighting(looked_at=(1, self._misses)))
+        seen.count += 1
+        return seen
+
+    def is_due(self, key: Key, seen: Sighting) -> bool:
+        """Whether to invest in a key. That is asked at 1, 2, 4 and 8 sightings, then steadily.
+
+        A rare key must first have lost, for want of a replay, what recording one costs.
+        """
+        count = seen.count
         if count < 0 or (count % budget.SIGHTINGS_TO_EVICT and count.bit_count() > 1):
-            return None
-        patience = max(self._patience, _PATIENCE_WITH_MANY * (key[0] in self._crowded))
-        return seen if count >= patience or not flags.SOT_TIERING.get() else None
+            return False
+        if not flags.SOT_TIERING.get():
+            return True
+        if count < max(self._patience, _PATIENCE_WITH_MANY * (key[0] in self._crowded)):
+            return False
+        (count_then, misses_then), seen.looked_at = seen.looked_at, (count, self._misses)
+        is_frequent = self._misses - misses_then <= _LONGEST_GAP * (count - count_then)
+        cost = self.cost or _USUAL_COST * seen.seconds / count
+        return self._forced or is_frequent or 0 < cost <= _USUAL_SAVING * seen.seconds
 
     def make_room(self, seen: Sighting) -> bool:
         """Get ready to store something for this key. False if what there is must stay."""

@@ -70,7 +70,8 @@ class _Specialised:
         if self._tally.compilations >= _MOST_COMPILATIONS:
             self._note("budget", f"{self._name} has compiled {_MOST_COMPILATIONS} variants already")
             return None
-        if not (seen := self._cache.sight(key)) or not self._cache.make_room(seen):
+        seen = self._cache.sight(key)
+        if not (self._cache.is_due(key, seen) and self._cache.make_room(seen)):
             return None
         stored = None
         try:

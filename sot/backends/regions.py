@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from time import perf_counter
 from typing import Any, ClassVar
 
 import torch
@@ -226,16 +227,21 @@ class Region:
         return stored
 
     def _miss(self, key: Key, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        seen = self._cache.sight(key)
-        if seen and self._lock.acquire(blocking=False):
+        seen, start = self._cache.sight(key), perf_counter()
+        is_due = self._cache.is_due(key, seen)
+        if is_due and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):
-                    return self._record(key, inputs, driver)
+                    outputs = self._record(key, inputs, driver)
+                    self._cache.cost = perf_counter() - start
+                    return outputs
             finally:
                 self._lock.release()
-        elif seen:
-            seen.count -= 1
-        return self._eager(inputs)
+        elif is_due:
+            seen.postpone()
+        outputs = self._eager(inputs)
+        seen.seconds += perf_counter() - start
+        return outputs
 
     def _admit(self, key: Key, inputs: Sequence[Any], seen: Sighting) -> Driver | None:
         """Return the driver to record this call with, if it should be recorded."""
@@ -248,7 +254,7 @@ class Region:
             return None
         # Another thread may have changed what a key holds since this one was made.
         if key != self._key(inputs) or not driver.available():
-            seen.count -= 1
+            seen.postpone()
             return None
         if not self._cache.make_room(seen):
             self._note(Refusal("budget", "the replay budget is taken by shapes still in use"))

@@ -11,6 +11,7 @@ import torch
 
 from sot import private_torch
 from sot.ir.plan import Kernel, Plan, Slot, View
+from sot.ir.sizes import Size, hint, known, pinned
 from sot.ops import operator_name
 from sot.ops.kernels import COPIES, DIVIDES, facts_of
 from sot.trees import leaves, map_leaves
@@ -57,7 +58,7 @@ class _Sweep:
         nbytes = sum(self._plan.buffers[buffer].nbytes for buffer in made)
         if private and (self._fold(kernel, given, nbytes) or self._skip_copy(kernel)):
             return None
-        if nbytes > _LARGEST_SHARED:
+        if hint(nbytes) > _LARGEST_SHARED:
             return kernel
         frozen = [(k, self._frozen(v)) for k, v in kernel.arguments.items()]
         key = kernel.op, kernel.grad_mode, *frozen
@@ -90,9 +91,9 @@ class _Sweep:
             return value.data_ptr(), value.shape, value.stride(), value.dtype
         return type(value), repr(value)  # 1, 1.0 and True differ, and so do the two zeros
 
-    def _fold(self, kernel: Kernel, given: list[Any], nbytes: int) -> bool:
+    def _fold(self, kernel: Kernel, given: list[Any], nbytes: Size) -> bool:
         """Run a kernel now, if it depends on no input."""
-        fits = nbytes <= min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
+        fits = hint(nbytes) <= min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
         if not fits or any(isinstance(leaf, View | Slot) for leaf in given):
             return False
         if not is_silent(kernel, self._plan):
@@ -105,7 +106,7 @@ class _Sweep:
         ):
             return False
         self._constants.update((view.buffer, tensor) for view, tensor in pairs)
-        self._constant_bytes += nbytes
+        self._constant_bytes += pinned(nbytes)
         return True
 
     def _skip_copy(self, kernel: Kernel) -> bool:
@@ -117,10 +118,10 @@ class _Sweep:
         strides = zip(source.size, source.stride, copy.stride, strict=True)
         if (old.dtype, old.device) != (new.dtype, new.device):
             return False
-        if any(size > 1 and one != other for size, one, other in strides):
+        if not all(known(size <= 1) or known(one == other) for size, one, other in strides):
             return False
         # Some kernels round differently on memory that is aligned differently.
-        unaligned = old.input is not None or source.offset * old.dtype.itemsize % 64
+        unaligned = old.input is not None or not known(source.offset * old.dtype.itemsize % 64 == 0)
         if unaligned or self._last_write.get(source.buffer, -1) > self._index:
             return False
         self._moved[copy.buffer] = source.buffer, source.offset

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from sot import backends, report
 from sot.executor import Arrival, Exit, StackShape
 from sot.flags import Settings
+from sot.runtime.ledger import Ledger
 from sot.runtime.segment import Segment
 from sot.trace.history import History
 from sot.trace.values import is_global
@@ -59,7 +60,7 @@ class Point:
 class Root:
     """The points of one function, called in one way under one set of flags."""
 
-    __slots__ = ("backend", "is_shared", "keep", "maker", "points", "settings", "start")
+    __slots__ = ("backend", "is_shared", "keep", "ledger", "maker", "points", "settings", "start")
 
     def __init__(
         self,
@@ -74,6 +75,7 @@ class Root:
         """What the ids in this root's key belong to."""
         self.maker, self.is_shared = 0, False
         """The id of the first entry that came here, and whether another has."""
+        self.ledger = Ledger(shape.place)
         self.start = Point(shape, Arrival.CONTINUE)
         self.points: dict[tuple[StackShape, Arrival], Point] = {}
 

@@ -1,12 +1,14 @@
 """Where a wrapped call enters the runtime."""
 
 import functools
+import math
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from sot import backends, executor, instructions
@@ -36,7 +38,13 @@ class Entry:
         self._mark: Hashable = (id(self._backend), *self._free_sizes.items())
         self._roots = cache.shared
 
-    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        judged: bool = False,
+    ) -> Any:
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
             return function(*args, **kwargs)
         flags = settings()
@@ -55,6 +63,11 @@ class Entry:
                 _warn_of_python()
                 return function(*args, **kwargs)
             root = self._root_for(flags, function, args, kwargs)
+        ledger = root.ledger
+        ledger.calm -= 1
+        if ledger.calm < 0 and not judged and _weighs_cost(root):
+            traced = functools.partial(self.call, function, args, kwargs, True)
+            return ledger.call(traced, functools.partial(function, *args, **kwargs))
         segments = root.start.segments
         if len(segments) == 1 and segments[0].is_large:
             # The usual case, spared the bookkeeping.
@@ -75,7 +88,7 @@ class Entry:
         if pending[0] is not None:
             return call.finish(pending)
         if root.start.traces > flags.cache_size and self._outgrow(root):
-            return self.call(function, args, kwargs)
+            return self.call(function, args, kwargs, judged)
         return function(*args, **kwargs)
 
     def segments_of(self, function: Function) -> list[Segment]:
@@ -117,6 +130,18 @@ class Entry:
             for dim in self._free_sizes.get(name, ()):
                 root.start.history.expect_change((index, dim))
         return root
+
+
+def _weighs_cost(root: Root) -> bool:
+    """Ranks stay in step, and strict mode and a chosen backend get what they ask for."""
+    if root.settings.strict or not backends.weighs_cost(root.backend) or _has_ranks():
+        root.ledger.calm = math.inf
+        return False
+    return SOT_TIERING.get()
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def code_and_owner(function: Function) -> tuple[CodeType | type, type | None]:

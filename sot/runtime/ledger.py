@@ -1,0 +1,99 @@
+"""Whether a function gains from being traced. One that loses runs as it is, for a while.
+
+A function whose graphs all replay is taken to gain. For any other, real calls take turns between
+the two ways until the difference is clear. The measured calls include guards, breaks and misses.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from sot.report import Place, counters, note
+
+FIRST_REVIEW = 12
+"""Calls until then. Later reviews come ever more rarely."""
+_SAMPLES = 4
+"""Traced calls that a review watches before it times any in eager."""
+_LEAST_STAKE = 0.1
+"""Seconds that the function must have run for in all, for a trial to be worth its eager calls."""
+_FEWEST_TURNS, _MOST_TURNS = 4, 32
+_TOLERANCE = math.log(1.02)
+_FIRST_REST, _LONGEST_PAUSE = 64, 1 << 16
+_RESTS_PER_CHANCE = 32
+"""After a rest, the function runs traced for one call in this many of it, to get hot."""
+
+
+class Ledger:
+    """Threads may share one. They can only spoil a measurement, and never a result."""
+
+    def __init__(self, place: Place | None) -> None:
+        self.calm: float = FIRST_REVIEW
+        """How many more calls run traced without passing through `call`."""
+        self._place = place
+        self._calls = FIRST_REVIEW
+        self._rest = self._chance = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._traced: list[float] = []
+        self._eager: list[float] = []
+        """The logarithms of calls' seconds."""
+        self._replays_all, self._turn = True, 0
+
+    def call(self, traced: Callable[[], Any], eager: Callable[[], Any]) -> Any:
+        self._calls += 1
+        if self._rest > 0:
+            self._rest -= 1
+            self.calm = 0 if self._rest else self._chance
+            return eager()
+        self._turn += 1
+        # An order without a period cannot fall in step with the inputs.
+        if self._turn > _SAMPLES and self._turn.bit_count() % 2:
+            start, result = perf_counter(), eager()
+            self._eager.append(_log_since(start))
+        else:
+            invested, misses = _investments(), counters.hits - counters.replays
+            start, result = perf_counter(), traced()
+            if _investments() == invested:  # which the cache has judged already
+                self._traced.append(_log_since(start))
+            self._replays_all &= counters.hits - counters.replays <= misses
+        if self._turn >= _SAMPLES:
+            self._review()
+        return result
+
+    def _review(self) -> None:
+        traced, eager = self._traced.copy(), self._eager.copy()
+        stake = self._calls * math.exp(statistics.fmean(traced)) if traced else 0
+        if self._turn == _SAMPLES and (self._replays_all or stake < _LEAST_STAKE):
+            return self._carry_on()
+        is_over = self._turn >= 2 * _MOST_TURNS
+        if min(len(traced), len(eager)) < _FEWEST_TURNS:
+            return self._carry_on() if is_over else None
+        loss = statistics.fmean(traced) - statistics.fmean(eager)
+        doubt = math.sqrt(sum(statistics.variance(times) / len(times) for times in (traced, eager)))
+        if loss - (1 if is_over else 2) * doubt > _TOLERANCE:
+            self._give_up()
+        elif is_over or loss + doubt < _TOLERANCE:
+            self._carry_on()
+
+    def _carry_on(self) -> None:
+        self.calm = pause = min(3 * self._calls, _LONGEST_PAUSE)
+        self._calls += pause
+        self._begin()
+
+    def _give_up(self) -> None:
+        self._rest = min(max(_FIRST_REST, 3 * self._calls), _LONGEST_PAUSE)
+        self._chance = self._rest // _RESTS_PER_CHANCE
+        self._begin()
+        reason = "traced calls were slower than eager ones, so it runs eagerly for a while"
+        note("small", "no-gain", reason, self._place)
+
+
+def _investments() -> int:
+    return counters.translations + counters.compiled + counters.recordings + counters.fused
+
+
+def _log_since(start: float) -> float:
+    return math.log(max(perf_counter() - start, 1e-9))
