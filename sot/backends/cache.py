@@ -15,8 +15,9 @@ _MOST_SIGHTINGS = 2048
 _NEVER = -(1 << 62)
 _FEW_SIZES, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many sizes some come twice by chance."""
-_LONGEST_GAP = 20
-"""A key is frequent while it comes once in this many misses."""
+_LONGEST_GAP = 6
+"""A key is frequent if it comes once in this many calls, or once in `MOST_KEYS` while no new key
+does, as in a cycle over fixed batches."""
 _USUAL_COST, _USUAL_SAVING = 20, 0.25
 """Of recording, in eager calls, until one is measured; and of an eager call's time, what a replay
 saves once the later passes are paid for."""
@@ -31,7 +32,7 @@ class Sighting:
     seconds: float = 0
     """What those calls have taken."""
     looked_at: tuple[int, int] = 1, 0
-    """Its count and the cache's misses, when it was last asked whether it is frequent."""
+    """Its count and the cache's calls, when it was last asked whether it is frequent."""
 
     def postpone(self) -> None:
         """Take back the last sighting, so that the key is due again when it next comes."""
@@ -52,15 +53,19 @@ class Cache:
         """The structures that have many sizes."""
         self.cost = 0.0
         """The seconds that the latest recording took."""
-        self._misses = self._last_nbytes = 0
+        self.calls = 0
+        """Misses, and the hits that its owner counts."""
+        self._latest_new_key = self._last_nbytes = 0
         self._watched: list[weakref.ref[torch.UntypedStorage]] = []
 
     def sight(self, key: Key) -> Sighting:
         """Note a miss."""
         if len(self._sightings) >= _MOST_SIGHTINGS:
             self._sightings.clear()
-        self._misses += 1
-        seen = self._sightings.setdefault(hash(key), Sighting(looked_at=(1, self._misses)))
+        self.calls += 1
+        if (seen := self._sightings.get(hash(key))) is None:
+            seen = self._sightings[hash(key)] = Sighting(looked_at=(1, self.calls))
+            self._latest_new_key = self.calls
         seen.count += 1
         return seen
 
@@ -74,10 +79,11 @@ class Cache:
             return False
         if not flags.SOT_TIERING.get():
             return True
+        (count_then, calls_then), seen.looked_at = seen.looked_at, (count, self.calls)
+        longest_gap = _LONGEST_GAP if self._latest_new_key > calls_then else budget.MOST_KEYS
+        is_frequent = self.calls - calls_then <= longest_gap * (count - count_then)
         if count < max(self._patience, _PATIENCE_WITH_MANY * (key[0] in self._crowded)):
             return False
-        (count_then, misses_then), seen.looked_at = seen.looked_at, (count, self._misses)
-        is_frequent = self._misses - misses_then <= _LONGEST_GAP * (count - count_then)
         cost = self.cost or _USUAL_COST * seen.seconds / count
         return self._forced or is_frequent or 0 < cost <= _USUAL_SAVING * seen.seconds
 

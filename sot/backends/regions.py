@@ -170,6 +170,7 @@ class Region:
         if stored is None and (stored := self._take_early(key, inputs)) is None:
             return self._miss(key, inputs)
         stored.used = next(clock)
+        self._cache.calls += 1
         try:
             if stored.run is None:
                 outputs = stored.replay.run(inputs, ())

@@ -88,7 +88,7 @@ class Ledger:
         self._chance = self._rest // _RESTS_PER_CHANCE
         self._begin()
         reason = "traced calls were slower than eager ones, so it runs eagerly for a while"
-        note("small", "no-gain", reason, self._place)
+        note("small", "slower", reason, self._place)
 
 
 def _investments() -> int:

@@ -92,7 +92,13 @@ class WholeEntry(Entry):
         self.latest: WholeSegment | None = None
         """The segment that served the last call."""
 
-    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        judged: bool = False,
+    ) -> Any:
         if is_dynamo_compiling():  # torch.compile should trace the function, and not the tracer.
             return function(*args, **kwargs)
         flags = settings()
