@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from sot import private_torch
-from sot.drivers.driver import Replay
+from sot.drivers.driver import LoadedPlan
 from sot.ir.nodes import call_name
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
@@ -18,7 +18,7 @@ from sot.refusals import Refusal, Refused, Unreplayable
 from sot.trees import map_leaves
 
 Reporter = Callable[[Refusal], None]
-Harness = Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None]
+Harness = Callable[[LoadedPlan, Sequence[Any]], tuple[Any, ...] | None]
 
 
 def harness(

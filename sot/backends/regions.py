@@ -15,6 +15,7 @@ from sot import flags, native
 from sot.backends import advice, partition
 from sot.backends.cache import Cache, Sighting
 from sot.backends.harness import harness
+from sot.collector import uncollected
 from sot.drivers import budget, export
 from sot.drivers.budget import Shelf, Stored, clock
 from sot.drivers.driver import Driver, Improvable
@@ -262,6 +263,7 @@ class Region:
             return None
         return driver
 
+    @uncollected
     def _record(self, key: Key, inputs: Sequence[Any], driver: Driver) -> tuple[Any, ...]:
         described = zip(self._subgraph.inputs, inputs, self._pinned, strict=True)
         varying = {

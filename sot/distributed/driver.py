@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from sot import private_torch
 from sot.distributed.listing import Listing
-from sot.drivers.driver import Driver, Replay
+from sot.drivers.driver import Driver, LoadedPlan
 from sot.drivers.export import Export, unexportable
 from sot.drivers.handover import GraphCall
 from sot.flags import IrMode
@@ -67,7 +67,7 @@ class LocalDriver(Driver):
     def wrap(self, core: Tensor, label: Any) -> Tensor:
         return core if label is None else dtensor.wrap(core, label)
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         if any(out.label is not None and dtensor.has_mask(out.label) for out in plan.outputs):
             raise Refused("tensor-kind", "an output is an embedding's result before it is reduced")
         self.listing.specs |= {out.view: out.label for out in plan.outputs if out.label is not None}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sot import flags
-from sot.drivers.driver import Replay
+from sot.drivers.driver import LoadedPlan
 from sot.ir.plan import Plan
 from sot.record.keys import Key
 
@@ -22,8 +22,8 @@ clock = itertools.count()
 
 @dataclass(slots=True)
 class Stored:
-    replay: Replay
-    run: Callable[[Replay, Sequence[Any]], tuple[Any, ...] | None] | None = None
+    replay: LoadedPlan
+    run: Callable[[LoadedPlan, Sequence[Any]], tuple[Any, ...] | None] | None = None
     """What calls the replay, if it needs help."""
     source: tuple[Plan, list[bool]] | None = None
     """What the replay was loaded from, while the native runtime may still arrive."""
@@ -51,7 +51,7 @@ def in_use() -> int:
     return _total([stored.replay for _, _, stored in _oldest_first()])
 
 
-def _total(replays: list[Replay]) -> int:
+def _total(replays: list[LoadedPlan]) -> int:
     pools = {pool for replay in replays for pool in replay.pools}
     return sum(replay.nbytes for replay in replays) + sum(pool.nbytes for pool in pools)
 

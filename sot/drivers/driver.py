@@ -11,7 +11,7 @@ from sot.record.target import Target
 from sot.refusals import Refusal
 
 
-class Replay(Protocol):
+class LoadedPlan(Protocol):
     """A plan, ready to run."""
 
     @property
@@ -43,7 +43,7 @@ class Driver(Target):
         """Whether replay is likely to beat calling the operators from Python."""
         return True
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         """`static` tells, for each input tensor, whether its address is likely to stay."""
         raise NotImplementedError
 

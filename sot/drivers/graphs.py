@@ -23,7 +23,7 @@ from sot.drivers.bindings import (
     Tensors,
     read_inputs,
 )
-from sot.drivers.driver import Driver, Replay, foreign_device
+from sot.drivers.driver import Driver, LoadedPlan, foreign_device
 from sot.drivers.pools import Pool, is_in_a_pool
 from sot.drivers.python_replay import footprint, output_function
 from sot.ir.plan import Buffer, Kernel, Plan
@@ -117,7 +117,7 @@ class GraphDriver(Driver):
         added = len(plan.bases) + bool(copied) + nbytes / BYTES_PER_LAUNCH
         return plan.launches - added >= _FEWEST_SAVED_LAUNCHES
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         if not all(self.device.owns(plan.buffers[buffer].device) for buffer in plan.bases):
             raise Refused("device", "an output lies on another device")
         replay = GraphReplay(self.device, plan, static)

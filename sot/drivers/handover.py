@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sot import private_torch
-from sot.drivers.driver import Driver, Replay
+from sot.drivers.driver import Driver, LoadedPlan
 from sot.drivers.export import Export, unexportable
 from sot.drivers.python_replay import footprint, output_function, spell
 from sot.flags import IrMode
@@ -39,7 +39,7 @@ class HandoverDriver(Driver):
     def can_vary(self, kernel: Kernel, argument: str, plan: Plan) -> bool:
         return False
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         export = Export(plan, static)
         module = to_module(export.subgraph, self.ir_mode, self.role)
         return GraphCall(plan, export.operands, Handed(module, self.backend))

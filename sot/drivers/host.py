@@ -9,7 +9,7 @@ import torch
 from sot import native
 from sot.codegen.work import Launch, Move, Work
 from sot.drivers import host_program, overlaps
-from sot.drivers.driver import Driver, Replay, foreign_device
+from sot.drivers.driver import Driver, LoadedPlan, foreign_device
 from sot.drivers.host_program import NativeProgram
 from sot.drivers.python_replay import PythonReplay, footprint
 from sot.drivers.upgrade import Upgrade
@@ -31,7 +31,7 @@ class HostDriver(Driver):
     def pays(self, plan: Plan, static: Sequence[bool]) -> bool:
         return len(plan.kernels) >= _FEWEST_KERNELS
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         runtime = native.runtime()
         return PythonReplay(plan) if runtime is None else NativeReplay(runtime, plan)
 

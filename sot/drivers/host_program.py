@@ -12,15 +12,11 @@ from sot.codegen.work import Boxed, Launch, Move, Product, Work, touched
 from sot.ir.plan import Buffer, Kernel, Plan, View
 from sot.ir.sizes import hint, is_empty
 from sot.ops import names, operator_name
+from sot.ops.kernels import FILL_OUT, facts_of
 from sot.private_torch import Operator
 
 _aten = torch.ops.aten
 
-# Besides pointwise operators, these fill `out` without resizing it on the way.
-_FILL_OUT = names("""
-    mm bmm addmm baddbmm mv addmv cat _softmax _log_softmax sum mean amax amin argmax argmin
-    gather index_select gelu cumsum linalg_vector_norm tril triu
-""")
 _COPIES = (_aten.clone.default, _aten._to_copy.default)
 _ARITHMETIC = names("add sub mul div add_ sub_ mul_ div_")
 
@@ -114,7 +110,7 @@ def _with_target(
 
 @cache
 def _out_variant(op: Operator) -> Operator | None:
-    if torch.Tag.pointwise not in op.tags and operator_name(op) not in _FILL_OUT:
+    if not facts_of(op).is_pointwise and operator_name(op) not in FILL_OUT:
         return None
     wanted = [*private_torch.arguments(op), private_torch.Argument("out", "Tensor", True, True)]
     packet: Callable[..., Any] = op.overloadpacket

@@ -9,6 +9,7 @@ from sot import flags
 from sot.codegen import launches, library
 from sot.codegen.loops import Memory
 from sot.codegen.work import Launch, Work
+from sot.collector import uncollected
 from sot.drivers import host_program
 from sot.drivers.host_program import NativeProgram
 from sot.ir.plan import Kernel, Plan
@@ -52,6 +53,7 @@ class Upgrade:
         counters.fused += any(not isinstance(item, Kernel) for item in work)
         return host_program.lower(plan, work, memory.buffers, memory.constants), work
 
+    @uncollected
     def prepare(self, numbers: Sequence[Any]) -> _Prepared:
         """Run the passes, and ask for the loops."""
         plan = passes.simplify(self._plan)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
 
+from sot.collector import uncollected
 from sot.executor import calls, exceptions, exits, handlers, virtuals
 from sot.executor.base import BUDGET, Executor
 from sot.executor.binding import make_frame
@@ -15,7 +16,7 @@ from sot.executor.shapes import StackShape, Unpacker
 from sot.executor.table import NO_KEYWORDS, Keywords, Result
 from sot.instructions import Op
 from sot.report import StrictModeError
-from sot.trace.finalizers import any_finalizer, uncollected
+from sot.trace.finalizers import any_finalizer
 from sot.trace.signals import Abandon, Break, Fallback, Finished, Operation, Raised, Split, Stop
 from sot.trace.values import Var, literal
 

@@ -56,5 +56,18 @@ def is_torchs_own(node: Node) -> bool:
     )
 
 
+def accumulated(roots: Any, leaves: Any, earlier: Any, seeds: Any, keeps: Any) -> tuple[Any, ...]:
+    """What a backward pass leaves in each `grad`, if `earlier` was there before."""
+    present = [leaf.grad for leaf in leaves]
+    try:
+        for leaf, gradient in zip(leaves, earlier, strict=True):
+            leaf.grad = gradient
+        torch.autograd.backward(roots, seeds, keeps)
+        return tuple(leaf.grad for leaf in leaves)
+    finally:
+        for leaf, gradient in zip(leaves, present, strict=True):
+            leaf.grad = gradient
+
+
 def is_differentiation(node: Node) -> bool:
-    return node.target is torch.autograd.grad
+    return node.target is torch.autograd.grad or node.target is accumulated

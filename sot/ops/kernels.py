@@ -54,6 +54,11 @@ NEVER_FAIL = names("""
     native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward
     native_layer_norm_backward _scaled_dot_product_flash_attention_for_cpu
 """)
+# Besides pointwise operators, these fill `out` without resizing it on the way.
+FILL_OUT = names("""
+    mm bmm addmm baddbmm mv addmv cat _softmax _log_softmax sum mean amax amin argmax argmin
+    gather index_select gelu cumsum linalg_vector_norm tril triu
+""")
 # On integers, these fail for a zero.
 DIVIDES = names("div floor_divide remainder fmod")
 # In place these keep their target's dtype, and otherwise they give bools.

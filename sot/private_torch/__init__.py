@@ -362,7 +362,7 @@ def kernels_only() -> AbstractContextManager[None]:
 
 def node_at(module: Any, line: int) -> Any:
     """The node that a line of a `GraphModule`'s `forward` stands for, if any."""
-    index = module._lineno_map.get(line - module.forward.__code__.co_firstlineno)
+    index = getattr(module, "_lineno_map", {}).get(line - module.forward.__code__.co_firstlineno)
     return None if index is None else list(module.graph.nodes)[index]
 
 

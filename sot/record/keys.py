@@ -68,13 +68,13 @@ def exact(inputs: Sequence[Any]) -> Key:
 
 
 def _key(inputs: Sequence[Any], varying: Sequence[bool]) -> Key:
-    reader = _Reader()
+    reader = _KeyReader()
     parts = [type(v) if free else reader.read(v) for v, free in zip(inputs, varying, strict=True)]
     structure: Any = _modes(), *parts
     return structure, tuple(reader.sizes)
 
 
-class _Reader:
+class _KeyReader:
     """It numbers storages and objects as they come, which gives the pattern of aliases."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether a function gains from being traced. One that loses runs as it is, for a while.
+"""Whether a function gains from being traced. One that does not runs as it is, for a while.
 
 A function whose graphs all replay is taken to gain. For any other, real calls take turns between
 the two ways until the difference is clear. The measured calls include guards, breaks and misses.
@@ -19,7 +19,6 @@ _SAMPLES = 4
 _LEAST_STAKE = 0.1
 """Seconds that the function must have run for in all, for a trial to be worth its eager calls."""
 _FEWEST_TURNS, _MOST_TURNS = 4, 32
-_TOLERANCE = math.log(1.02)
 _FIRST_REST, _LONGEST_PAUSE = 64, 1 << 16
 _RESTS_PER_CHANCE = 32
 """After a rest, the function runs traced for one call in this many of it, to get hot."""
@@ -40,7 +39,7 @@ class Ledger:
         self._traced: list[float] = []
         self._eager: list[float] = []
         """The logarithms of calls' seconds."""
-        self._replays_all, self._turn = True, 0
+        self._replays_all, self._has_invested, self._turn = True, False, 0
 
     def call(self, traced: Callable[[], Any], eager: Callable[[], Any]) -> Any:
         self._calls += 1
@@ -56,8 +55,10 @@ class Ledger:
         else:
             invested, misses = _investments(), counters.hits - counters.replays
             start, result = perf_counter(), traced()
-            if _investments() == invested:  # which the cache has judged already
+            if _investments() == invested:
                 self._traced.append(_log_since(start))
+            else:  # The cache has judged that, and the function may be about to gain by it.
+                self._has_invested = True
             self._replays_all &= counters.hits - counters.replays <= misses
         if self._turn >= _SAMPLES:
             self._review()
@@ -73,10 +74,12 @@ class Ledger:
             return self._carry_on() if is_over else None
         loss = statistics.fmean(traced) - statistics.fmean(eager)
         doubt = math.sqrt(sum(statistics.variance(times) / len(times) for times in (traced, eager)))
-        if loss - (1 if is_over else 2) * doubt > _TOLERANCE:
-            self._give_up()
-        elif is_over or loss + doubt < _TOLERANCE:
+        if loss + doubt < 0:
             self._carry_on()
+        elif loss > 2 * doubt or is_over and not self._has_invested:
+            self._give_up()  # eager cannot be slower than eager, so a doubt counts for it
+        elif is_over:
+            self._begin()
 
     def _carry_on(self) -> None:
         self.calm = pause = min(3 * self._calls, _LONGEST_PAUSE)
@@ -87,7 +90,7 @@ class Ledger:
         self._rest = min(max(_FIRST_REST, 3 * self._calls), _LONGEST_PAUSE)
         self._chance = self._rest // _RESTS_PER_CHANCE
         self._begin()
-        reason = "traced calls were slower than eager ones, so it runs eagerly for a while"
+        reason = "traced calls were no faster than eager ones, so it runs eagerly for a while"
         note("small", "slower", reason, self._place)
 
 

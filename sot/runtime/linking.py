@@ -8,13 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from sot import native, private_torch
+from sot.collector import uncollected
 from sot.executor.pytorch import modes
 from sot.flags import SOT_TIERING
 from sot.runtime.failures import Unexpected
 from sot.runtime.isolation import SCOPE
 from sot.runtime.native_guards import table_of
 from sot.trace.codegen import Recording, Source
-from sot.trace.finalizers import uncollected
 
 Run = Callable[..., Any]
 Scope = dict[str, Any]

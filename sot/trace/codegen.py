@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from sot.collector import uncollected
 from sot.trace import forms
-from sot.trace.finalizers import uncollected
 from sot.trace.graph import Graph, graph_inputs
 from sot.trace.symbols import (
     GRAPH,

@@ -1,21 +1,17 @@
 """Whether dropping an object may run code. A segment holds what it read until it ends."""
 
-import functools
 import gc
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from sot.instructions.semantics import Sentinel
 from sot.trace.values import HEAP_TYPE, SCALARS, SINGLETONS, class_flags, class_mro, class_namespace
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _INERT = SCALARS | SINGLETONS | {torch.Tensor, torch.nn.Parameter, torch.Size, torch.device}
 _INERT |= {Sentinel}
@@ -24,22 +20,6 @@ _CONTAINERS = (list, tuple, set, frozenset, deque)
 _LASTING = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.Tensor)
 """What these hold is taken to live on."""
 _DEEPEST, _WIDEST, _MOST_OBJECTS = 3, 1024, 64
-
-
-def uncollected(function: Callable[P, R]) -> Callable[P, R]:
-    """A collection runs finalizers at any line, and is slow while many objects are being made."""
-
-    @functools.wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            if was_enabled:
-                gc.enable()
-
-    return run
 
 
 def has_finalizer(value: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import torch
 
+from sot.collector import uncollected
 from sot.ir.checks import check
 from sot.trace import forms
-from sot.trace.finalizers import uncollected
 from sot.trace.signals import Break
 from sot.trace.symbols import GRAPH, Constant, Node, Symbol, Tree, symbols_in
 

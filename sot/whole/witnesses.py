@@ -14,8 +14,8 @@ import torch
 
 from sot import private_torch
 from sot.executor.pytorch import modes
-from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_table import TensorOperation
+from sot.ops import effects
 from sot.private_torch import FAKE_TENSOR_LOGGER
 from sot.trace.values import Var
 from sot.trees import map_leaves, tensors_in
@@ -70,7 +70,7 @@ def operate(
                 f"{function} cannot run on shapes alone, and running it twice could have effects"
             )
             raise WholeRefusal("no-shape-rule", reason) from None
-    reshapes = "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE
+    reshapes = "out" in kwargs or op.stem in effects.RESHAPES_IN_PLACE
     if reshapes and trace.regions and any(is_older(v, trace.regions[-1].start) for v in written):
         raise changes.refusal("a change of a tensor's sizes or flags in place")
     originals = {id(var.value): var.value for var in written if var.contents.outer}
@@ -118,7 +118,7 @@ def _mapped(change: Function, args: list[Any], kwargs: dict[str, Any]) -> tuple[
 
 
 def _run(trace: WholeTrace, op: TensorOperation, function: Function, args: Any, kwargs: Any) -> Any:
-    indexes = op.stem in table.INDEXING or op.stem in _SUBSCRIPTS
+    indexes = op.stem in effects.INDEXING or op.stem in _SUBSCRIPTS
     attempts = [lambda: function(*args, **kwargs)]
     if indexes:
         attempts.append(lambda: function(*_first_items(op, args), **kwargs))
@@ -130,7 +130,7 @@ def _run(trace: WholeTrace, op: TensorOperation, function: Function, args: Any, 
         # A bad value is fatal on an accelerator, and this path may never see these.
         if indexes:
             del attempts[0]
-        elif table.VALUE_CHECKED.search(op.stem):
+        elif effects.VALUE_CHECKED.search(op.stem):
             attempts.reverse()
     failure = None
     for attempt in attempts:

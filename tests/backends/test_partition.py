@@ -1,39 +1,14 @@
 """Partitioning around what a CUDA graph cannot hold, with `meta` as the accelerator."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
-from cpu_double import PlainDevice
+from cpu_double import MetaDevice
 from hand_graphs import call, compare
 
-from sot import private_torch, report
+from sot import report
 from sot.backends.regions import ReplayBackend
 from sot.drivers.graphs import GraphDriver
-from sot.drivers.python_replay import kernel_function
-from sot.ops import calls, capturable, kernels, operator_name
-
-
-class MetaDevice(PlainDevice, private_torch.Interceptor):
-    """Lists the kernels of each capture."""
-
-    def __init__(self):
-        super().__init__()
-        self.captured = []
-
-    def owns(self, device):
-        return device.type == "meta"
-
-    def intercept(self, op, args, kwargs):
-        if not op.is_view:
-            self.captured[-1].append(operator_name(op))
-        return op(*args, **kwargs)
-
-    def capture(self, plan, tensors, numbers, pool):
-        self.captured.append([])
-        with self:
-            return SimpleNamespace(replay=lambda: True), kernel_function(plan)(tensors, numbers)
 
 
 def captures(middle):
@@ -111,13 +86,3 @@ def test_work_on_the_host_stays_outside():
         return x + (host.exp() + call(torch.rand, ()))
 
     assert captures(middle) == [["sin"], ["cos"]]
-
-
-def test_the_tables_name_real_operators():
-    stems = {name for name in capturable.LISTED if not name.startswith("-")}
-    forms = ("{}", "{}_", "_foreach_{}")
-    assert [n for n in stems if not any(hasattr(torch.ops.aten, f.format(n)) for f in forms)] == []
-    listed = (
-        kernels.RETURN_PARTS | kernels.CHANGES_STORAGE | kernels.RETURN_SIZES | calls.KEPT_WHOLE
-    )
-    assert [name for name in listed if not hasattr(torch.ops.aten, name)] == []

@@ -14,7 +14,9 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted([*ROOT.glob("sot/**/*.py"), *ROOT.glob("dy2st/**/*.py")])
 
 # A module may import its own layer and those before it.
-COMMON = "report flags writing disk_cache private_torch trees refusals native ops ir".split()
+COMMON = (
+    "collector report flags writing disk_cache private_torch trees refusals native ops ir".split()
+)
 BACK_END = "record rewrites codegen drivers backends distributed".split()
 TRACER = "instructions trace executor psdb".split()
 LAYERS = [*[f"sot.{name}" for name in (*COMMON, *BACK_END, *TRACER, "runtime", "whole")], "dy2st"]
@@ -92,9 +94,9 @@ def test_no_files_import_each_other_in_a_cycle():
     order.prepare()  # Its CycleError names the files.
 
 
-def test_a_class_name_means_one_thing_above_the_back_end():
+def test_a_class_name_means_one_thing():
     homes = collections.defaultdict(list)
-    for path in (path for path in SOURCES if path.parent.name not in (*BACK_END, "lowering")):
+    for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(module_of(path))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cpu_double import CpuDouble
 
 import sot
 from sot import flags, native
@@ -11,7 +12,6 @@ from sot.backends.regions import ReplayBackend
 from sot.drivers.graphs import GraphDriver
 
 sys.path.append(str(Path(__file__).parents[1] / "backends"))
-from cpu_double import CpuDouble
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from test_partition import MetaDevice
+from cpu_double import MetaDevice
 from torch import nn, optim
 from training_scenarios import batch, check, grads, mlp, scenario
 

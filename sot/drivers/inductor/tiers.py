@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sot import flags
-from sot.drivers.driver import Driver, Improvable, Replay
+from sot.drivers.driver import Driver, Improvable, LoadedPlan
 from sot.drivers.host import HostDriver
 from sot.drivers.inductor import jobs, stretches
 from sot.drivers.pools import Pool
@@ -31,7 +31,7 @@ class TieredReplay:
     def __init__(self, driver: Driver, plan: Plan, static: Sequence[bool]) -> None:
         self._driver, self._plan, self._static = driver, plan, static
         self._replay = driver.load(plan, static)
-        self._rival: Replay | None = None
+        self._rival: LoadedPlan | None = None
         self._job: jobs.Job | None = None
         self._parts: list[stretches.Compiled] = []
         self._times: tuple[list[float], list[float]] = [], []
@@ -65,7 +65,7 @@ class TieredReplay:
             self._job.join()
         self._needs_race = False
 
-    def _advance(self) -> Replay | None:
+    def _advance(self) -> LoadedPlan | None:
         try:
             if self._job is None:
                 self._start()
@@ -98,7 +98,7 @@ class TieredReplay:
             self._job = jobs.Job(found)
 
     def _race(
-        self, rival: Replay, inputs: Sequence[Any], scalars: Sequence[Any]
+        self, rival: LoadedPlan, inputs: Sequence[Any], scalars: Sequence[Any]
     ) -> tuple[Any, ...] | None:
         ours, theirs = self._times
         is_their_turn = len(theirs) <= len(ours) or not self._needs_race
@@ -138,7 +138,7 @@ class TieredDriver:
 
     first: Driver
 
-    def load(self, plan: Plan, static: Sequence[bool]) -> Replay:
+    def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         return TieredReplay(self.first, plan, static)
 
     def __getattr__(self, name: str) -> Any:

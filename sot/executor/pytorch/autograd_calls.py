@@ -23,6 +23,7 @@ from sot.executor.pytorch.tensor_guards import facts_of
 from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import NO_KEYWORDS, Keywords, Result, native, native_family, unsupported
 from sot.instructions import Op, decode
+from sot.ir.nodes import accumulated
 from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Break
@@ -199,19 +200,6 @@ def _backward_in_order(
         if new.value is not old.value:
             gradients.assign(ex.trace, leaf, new)
     return NONE
-
-
-def accumulated(roots: Any, leaves: Any, earlier: Any, seeds: Any, keeps: Any) -> tuple[Any, ...]:
-    """What a backward pass leaves in each `grad`, if `earlier` was there before."""
-    present = [leaf.grad for leaf in leaves]
-    try:
-        for leaf, gradient in zip(leaves, earlier, strict=True):
-            leaf.grad = gradient
-        torch.autograd.backward(roots, seeds, keeps)
-        return tuple(leaf.grad for leaf in leaves)
-    finally:
-        for leaf, gradient in zip(leaves, present, strict=True):
-            leaf.grad = gradient
 
 
 _ACCUMULATED = describe(accumulated, "gradients")

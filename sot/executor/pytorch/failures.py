@@ -6,6 +6,7 @@ import torch
 
 from sot.executor.pytorch import tensor_table as table
 from sot.executor.table import Keywords
+from sot.ops import effects
 from sot.private_torch import storage_identity
 from sot.trace import forms
 from sot.trace.symbols import Constant, Symbol
@@ -20,7 +21,7 @@ def checks_values(op: table.TensorOperation, args: Sequence[Var], kwargs: Keywor
     if op.stem == "masked_fill" and args:  # It converts a tensor to a number of its own dtype.
         value = kwargs.get("value", args[-1]).value
         return isinstance(value, torch.Tensor) and value.dtype != args[0].value.dtype
-    return bool(table.VALUE_CHECKED.search(op.stem)) or "sorter" in kwargs
+    return bool(effects.VALUE_CHECKED.search(op.stem)) or "sorter" in kwargs
 
 
 def _needs_singular_values(

@@ -10,8 +10,9 @@ from sot import private_torch
 from sot.executor.python.fields import lookup
 from sot.executor.python.mappings import find_name
 from sot.executor.pytorch.tensor_attributes import METADATA_METHODS
-from sot.executor.pytorch.tensor_table import HOST_READS, NOT_TRACED, operation_of
+from sot.executor.pytorch.tensor_table import operation_of
 from sot.instructions import Op, decode
+from sot.ops.effects import HOST_READS, NOT_TRACED
 from sot.trace.trace import Trace
 from sot.trace.values import Var
 

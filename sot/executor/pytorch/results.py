@@ -8,10 +8,10 @@ import torch
 from sot import private_torch
 from sot.executor.python.sequences import make_like
 from sot.executor.pytorch import subclasses
-from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.tensor_guards import is_ordinary
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import unsupported
+from sot.ops import effects
 from sot.trace.graph import BY_DATA, FIXED, TensorFacts
 from sot.trace.signals import Break
 from sot.trace.symbols import Node
@@ -87,7 +87,7 @@ class Results:
 
     def _owner(self, result: torch.Tensor) -> Var | None:
         """The first outer operand whose memory the result may share."""
-        if self._layout != FIXED and self._op.name in table.MAY_ALIAS:
+        if self._layout != FIXED and self._op.name in effects.MAY_ALIAS:
             return self._outer[0]
         if self._by_storage is None:
             self._by_storage = {_storage(var.value): var for var in reversed(self._outer)}

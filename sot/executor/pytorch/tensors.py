@@ -10,11 +10,11 @@ import torch
 from sot.executor import handlers
 from sot.executor.base import Executor
 from sot.executor.pytorch import counters, deferred, failures, modes, subclasses
-from sot.executor.pytorch import tensor_table as table
 from sot.executor.pytorch.operands import Operands
 from sot.executor.pytorch.results import Results, validate
 from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, unsupported
+from sot.ops import effects
 from sot.ops.calls import operations_in
 from sot.trace import forms
 from sot.trace.graph import BY_DATA, BY_SIZES, FIXED
@@ -29,9 +29,9 @@ def apply(
 ) -> Var:
     """Run `function`, the callable behind `op`, on the witnesses and record it."""
     trace, graph = ex.trace, ex.trace.graph
-    if op.name in table.HOST_READS:
+    if op.name in effects.HOST_READS:
         return _read_value(ex, op, args)
-    if op.name in table.NOT_TRACED:
+    if op.name in effects.NOT_TRACED:
         raise unsupported(f"torch's {op.name}")
     modes.guard_ambient(trace)
     ex.keep_interruptible()
@@ -45,7 +45,7 @@ def apply(
     layout = _result_layout(op, args, kwargs, operands)
     written = _written(op, args, kwargs, operands)
     writes_outer = op.custom or any(var.contents.outer for var in written)
-    reshapes = "out" in kwargs or op.stem in table.RESHAPES_IN_PLACE
+    reshapes = "out" in kwargs or op.stem in effects.RESHAPES_IN_PLACE
     if writes_outer and reshapes and written:
         raise unsupported("changing the sizes or flags of an outer tensor")
     sharded = subclasses.involved(trace, operands.tensors, op.stem == "gradients")
@@ -104,7 +104,10 @@ def _read_value(ex: Executor, op: TensorOperation, args: Sequence[Var]) -> Var:
 
 def _ensure_rank(trace: Trace, op: TensorOperation, on: Operands, layout: int) -> bool:
     """Break if the result's rank can change unseen. Say whether the graph must check it."""
-    if layout == BY_DATA != on.layout and op.stem in table.RANK_BY_SIZES | table.RANK_BY_ARGUMENTS:
+    if (
+        layout == BY_DATA != on.layout
+        and op.stem in effects.RANK_BY_SIZES | effects.RANK_BY_ARGUMENTS
+    ):
         raise Break("tensor-value", "a tensor's value decides the rank of this result")
     if not _rank_may_change(op, on):
         return False
@@ -153,7 +156,7 @@ def _run(
 ) -> Any:
     values = [arg.value for arg in args]
     keywords = {name: value.value for name, value in kwargs.items()}
-    random = op.custom or table.RANDOM.search(op.stem)
+    random = op.custom or effects.RANDOM.search(op.stem)
     before = modes.generator_states(on.generators) if random else None
     try:
         result = ex.operate(op, function, values, keywords, written)
@@ -161,7 +164,7 @@ def _run(
         stop = Break("tensor-error", f"{op.name} raised {type(error).__name__} while tracing")
         raise stop.after(True, error.with_traceback(None)) from None
     if before is not None:
-        is_sampler = not (op.custom or table.RANDOM_IF_ASKED.search(op.stem))
+        is_sampler = not (op.custom or effects.RANDOM_IF_ASKED.search(op.stem))
         may_draw_later = is_sampler or not all(t.numel() for t in values_of(on.tensors))
         modes.note_draws(ex.trace, before, on.generators, may_draw_later)
     return result
@@ -169,7 +172,7 @@ def _run(
 
 def _result_layout(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, on: Operands) -> int:
     stem = op.stem
-    if op.custom or stem in table.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
+    if op.custom or stem in effects.DATA_DEPENDENT or _sizes_come_from_values(op, args, kwargs, on):
         return BY_DATA
     if _is_elementwise(stem) or not on.free_ints and stem in _FLOAT_OPERANDS:
         return on.layout
@@ -178,8 +181,8 @@ def _result_layout(op: TensorOperation, args: Sequence[Var], kwargs: Keywords, o
 
 def _is_elementwise(stem: str) -> bool:
     """Whether numbers among the arguments are operands, which decide no size."""
-    takes_numbers = table.TAKES_A_DIM.search(stem) or table.TAKES_SIZES.search(stem)
-    return (stem in table.OPERANDS_ONLY or stem in ("div", "pow")) and not takes_numbers
+    takes_numbers = effects.TAKES_A_DIM.search(stem) or effects.TAKES_SIZES.search(stem)
+    return (stem in effects.OPERANDS_ONLY or stem in ("div", "pow")) and not takes_numbers
 
 
 _FLOAT_OPERANDS = frozenset({"full", "full_like", "new_full", "tensor"})
@@ -200,17 +203,17 @@ def _sizes_come_from_values(
         return len(on.tensors) > 1 or len(args) + len(kwargs) == 1
     if stem == "getitem":
         return _selects_by_value(args[1].value)
-    if table.TAKES_A_DIM.search(stem):
+    if effects.TAKES_A_DIM.search(stem):
         return type((args[1] if args[1:] else kwargs.get("dim", NONE)).value) in TENSORS
-    if stem in table.OPERANDS_ONLY or stem in table.INDEXING:
-        takes_sizes = table.TAKES_SIZES.search(stem)
+    if stem in effects.OPERANDS_ONLY or stem in effects.INDEXING:
+        takes_sizes = effects.TAKES_SIZES.search(stem)
         return bool(takes_sizes) and not all(
             t.is_floating_point() or t.numel() > 1 for t in values_of(on.tensors)
         )
     first = 1 if args and type(args[0].value) in TENSORS and op.takes_tensor_first else 0
     # torch's C parser takes a tensor for a number only if it has one element.
     given = [*zip(op.parameters, args, strict=False), *kwargs.items()]
-    reads_lists = stem in table.SIZES_FROM_INTEGERS or any(
+    reads_lists = stem in effects.SIZES_FROM_INTEGERS or any(
         name in op.not_tensors and type(var.value) in TENSORS for name, var in given
     )
     return any(
@@ -274,17 +277,17 @@ def _may_fail(
     if on.free_floats and not _is_elementwise(op.stem):
         return True
     has_free_number = on.free_ints or on.free_floats
-    if has_free_number and op.stem in table.CHECKS_NUMBERS:
+    if has_free_number and op.stem in effects.CHECKS_NUMBERS:
         return True
-    if has_free_number and op.stem in table.CONVERTS_NUMBERS:
-        return any(var.value.dtype in table.NARROW_DTYPES for var in on.tensors)
-    if op.stem in table.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in table.INDEXING:
+    if has_free_number and op.stem in effects.CONVERTS_NUMBERS:
+        return any(var.value.dtype in effects.NARROW_DTYPES for var in on.tensors)
+    if op.stem in effects.OPERANDS_ONLY or len(on.tensors) < 2 and op.stem not in effects.INDEXING:
         return False
     # An accelerator reports a bad index later, and fatally, so no handler could tell.
     return any(var.value.is_cpu and not var.value.is_floating_point() for var in on.tensors)
 
 
 def _rank_may_change(op: TensorOperation, on: Operands) -> bool:
-    if op.stem in table.RANK_BY_SIZES:
+    if op.stem in effects.RANK_BY_SIZES:
         return on.layout != FIXED or on.free_ints
-    return op.stem in table.RANK_BY_ARGUMENTS and on.free_ints
+    return op.stem in effects.RANK_BY_ARGUMENTS and on.free_ints

@@ -4,11 +4,11 @@ import itertools
 import os
 import random
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_double import CpuDouble
 
 import sot
 from dy2st import to_static
@@ -113,9 +113,6 @@ def test_a_failed_compilation_leaves_the_replay(monkeypatch):
 
 
 def test_compiled_code_is_captured_into_a_device_graph(calls, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "backends")
-    from cpu_double import CpuDouble
-
     set_winner(monkeypatch, inductor=True)
     driver = tiers.TieredDriver(GraphDriver(CpuDouble(monkeypatch)))
     assert not exercise(to_static(model, backend=ReplayBackend(lambda _: driver, forced=True)))

@@ -7,6 +7,7 @@ capture, and a replay ruins everything that other graphs keep in its pool.
 import threading
 import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
@@ -15,7 +16,7 @@ from sot.drivers.cuda_capture import generators_of
 from sot.drivers.graphs import CaptureFailed
 from sot.drivers.pools import Pool
 from sot.drivers.python_replay import kernel_function
-from sot.ops import capturable
+from sot.ops import capturable, operator_name
 from sot.trees import map_leaves, tensors_in
 
 _ONLY_ON_A_CPU = """mkldnn_rnn_layer mkldnn_rnn_layer_backward
@@ -185,3 +186,24 @@ class CpuDouble(PlainDevice):
         self.graphs.add(graph)
         self.captures += 1
         return graph, result
+
+
+class MetaDevice(PlainDevice, private_torch.Interceptor):
+    """Lists the kernels of each capture."""
+
+    def __init__(self):
+        super().__init__()
+        self.captured = []
+
+    def owns(self, device):
+        return device.type == "meta"
+
+    def intercept(self, op, args, kwargs):
+        if not op.is_view:
+            self.captured[-1].append(operator_name(op))
+        return op(*args, **kwargs)
+
+    def capture(self, plan, tensors, numbers, pool):
+        self.captured.append([])
+        with self:
+            return SimpleNamespace(replay=lambda: True), kernel_function(plan)(tensors, numbers)

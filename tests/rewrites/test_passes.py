@@ -5,8 +5,16 @@ import torch
 import torch.nn.functional as F
 from fused import record
 
+from sot import native
 from sot.drivers.python_replay import PythonReplay
 from sot.rewrites import passes
+
+
+@pytest.fixture(autouse=True)
+def runtime():
+    native.loader.settle()
+    if native.loader.module is None:
+        pytest.skip("needs a C++ compiler")
 
 
 def overwritten_source(x):

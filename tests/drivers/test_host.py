@@ -122,14 +122,18 @@ def test_a_forked_child_replays(host):
 def test_replaying_imports_no_compiler(runtime):
     script = """
         import sys, torch
-        from hand_graphs import compare, layer
+        from hand_graphs import compare, graph_of, layer
         from sot.backends import resolve
         for name in ("auto", "hostgraph", "eager"):
             replayed = compare(resolve(name), layer, lambda _: (torch.ones(2, 2), torch.ones(2, 2)))
             assert bool(replayed) == (name != "eager")
+        weight = torch.ones(2, 2, requires_grad=True)
+        run = resolve("hostgraph")(graph_of(layer), [])
+        for _ in range(4):
+            run(torch.ones(2, 2), weight)[0].sum().backward()
         assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
     """
-    here = Path(__file__).parent
-    path = os.pathsep.join(map(str, [here, here.parents[1]]))
+    tests = Path(__file__).parents[1]
+    path = os.pathsep.join(map(str, [tests, tests.parent]))
     environment = {**os.environ, "PYTHONPATH": path}
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True)

@@ -1,0 +1,1 @@
+from rigs import *  # noqa: F403
