@@ -15,7 +15,7 @@ from sot.executor import Translation
 from sot.executor.base import Executor
 from sot.executor.python.mappings import pairs_of
 from sot.executor.python.sequences import items_of
-from sot.executor.pytorch import tensors
+from sot.executor.pytorch import deferred, tensors
 from sot.executor.pytorch.tensor_table import describe
 from sot.executor.table import native
 from sot.report import Record
@@ -142,7 +142,8 @@ def _as_of_now(ex: Executor, var: Var, enclosing: tuple[int, ...]) -> Tree:
         if kind is dict:
             return {key.symbol: _as_of_now(ex, item, inner) for key, item in pairs_of(trace, var)}
     # No copy can be put into another object, so a write to one of its tensors ends the segment.
-    trace.memo.setdefault("read later", []).extend(tensor.detach() for tensor in held)
+    for tensor in held:
+        deferred.keep_unwritten(trace, tensor)
     return var.symbol
 
 

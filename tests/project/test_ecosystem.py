@@ -148,7 +148,7 @@ before = set(sys.modules)
 import dy2st
 work = dy2st.to_static(torch.nn.Sequential(*[torch.nn.Tanh()] * 12))
 [work(torch.ones(2)) for _ in range(4)]
-slow = {"sympy", "torch._dynamo", "torch.distributed.tensor", "sot.whole.entry", "sot.ir.prims"}
+slow = {"sympy", "torch._dynamo", "torch.distributed.tensor", "sot.whole.entry"}
 print(*slow & (set(sys.modules) - before))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -26,9 +26,14 @@ def _can_wait(ex: Executor, tensor: Var) -> bool:
     return value.ndim == 0 or facts.layout == FIXED and value.numel() == 1
 
 
-def _read_later(trace: Trace, tensor: Var) -> Symbol:
+def keep_unwritten(trace: Trace, tensor: torch.Tensor) -> None:
+    """End the segment before any write to this tensor's memory."""
     waiting = trace.memo.setdefault("read later", {})
-    waiting[storage_identity(tensor.value)] = tensor.value.detach()  # That keeps the key unique.
+    waiting[storage_identity(tensor)] = tensor.detach()  # That keeps the key unique.
+
+
+def _read_later(trace: Trace, tensor: Var) -> Symbol:
+    keep_unwritten(trace, tensor.value)
     return Node("detach", (tensor.symbol,)) if tensor.value.requires_grad else tensor.symbol
 
 
