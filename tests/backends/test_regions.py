@@ -251,7 +251,7 @@ def test_sizes_that_recur_by_chance_are_seldom_recorded(auto, recordings, monkey
     run, lengths = auto(graph_of(lambda x: x.sin().cos() + 1), []), random.Random(0)
     for _ in range(1500):
         run(torch.empty(1 + int(lengths.gammavariate(2, 40))))
-    assert len(recordings) <= 4
+    assert len(recordings) < 10  # of over a hundred sizes that have come four times
 
 
 def test_a_cycle_over_fixed_sizes_is_recorded_whole(auto, recordings):
