@@ -6,6 +6,7 @@ depends on, so a backward pass reaches exactly what it would reach in eager.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -85,7 +86,19 @@ class Pair:
         flat = leaves(inputs)
         places = [at for at, value in enumerate(flat) if isinstance(value, Tensor)]
         self._is_nested = any(isinstance(value, list | tuple) for value in inputs)
-        self._rears = [(tuple(group), [places[p] for p in group]) for group in rears.values()]
+        self._rears = [
+            (
+                tuple(group),
+                [places[p] for p in group],
+                [
+                    at
+                    for at, p in enumerate(group)
+                    if len(group) > 1 and not flat[places[p]].is_leaf
+                ],
+            )
+            for group in rears.values()
+        ]
+        """Each with its places among the inputs, and which of its own it must note the edge of."""
         self._fronts = [
             (
                 tuple(group),
@@ -123,7 +136,10 @@ class Pair:
                 return self.attach(results, inputs)
         outputs, call = list(results[: self._count]), _Call(self, results[self._count :])
         flat = leaves(inputs) if self._is_nested else inputs
-        tokens = [_rear((call, group), *[flat[i] for i in places]) for group, places in self._rears]
+        tokens = []
+        for group, places, noted in self._rears:
+            with _EDGES_ONLY if noted else _AS_IT_IS:
+                tokens.append(_rear((call, group, noted), *[flat[i] for i in places]))
         for group, rears, feeders in self._fronts:
             link = call, group, [outputs[index] for index in group], feeders
             given = [tokens[r] for r in rears]
@@ -331,6 +347,29 @@ def _wanted(tokens: Sequence[Tensor]) -> list[int]:
     ]
 
 
+def _inputs_of(rear: Any) -> dict[int, Tensor]:
+    """By position, where one is known: a tensor that has the input's place in autograd."""
+    edges = zip(rear.positions, rear.next_functions, strict=True)
+    found = {position: node.variable for position, (node, _) in edges if hasattr(node, "variable")}
+    with suppress(RuntimeError):  # an earlier pass may have freed them
+        noted = zip(rear.noted, rear.saved_tensors, strict=True)
+        found = {rear.positions[at]: tensor for at, tensor in noted} | found
+    return found
+
+
+def _layout(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _blank(layout: tuple[torch.Size, torch.dtype, torch.device]) -> Tensor:
+    return torch.empty((), dtype=layout[1], device=layout[2]).expand(layout[0])
+
+
+_EDGES_ONLY = torch.autograd.graph.saved_tensors_hooks(_layout, _blank)
+"""What is saved under it comes back with its history, and has held no memory."""
+_AS_IT_IS = nullcontext()
+
+
 def _go_on(tokens: Sequence[Tensor]) -> list[Tensor]:
     """Gradients for tokens. An absent one would move the rear to another thread."""
     return [token.detach() for token in tokens]
@@ -340,8 +379,9 @@ class ReplayedInputs(Function):
     """A rear. It stands for inputs on which the same outputs depend."""
 
     @staticmethod
-    def forward(ctx: Any, link: tuple[_Call, Indices], *inputs: Tensor) -> Tensor:
-        ctx.call, ctx.positions = link
+    def forward(ctx: Any, link: tuple[_Call, Indices, list[int]], *inputs: Tensor) -> Tensor:
+        ctx.call, ctx.positions, ctx.noted = link
+        ctx.save_for_backward(*[inputs[at] for at in ctx.noted])
         return torch.empty(0, dtype=inputs[0].dtype, device=inputs[0].device)
 
     @staticmethod
@@ -430,11 +470,11 @@ class _Order:
         template, tokens, inner, outer = pair.template, [], list[End](), []
         for token in self.tokens:
             rear: Any = token.grad_fn
-            inputs = zip(rear.positions, rear.next_functions, strict=True)
-            nodes = {p: n for p, (n, _) in inputs if routes.edge_of(template.sources[p]) in below}
-            if all(hasattr(node, "variable") for node in nodes.values()):
-                inner += [template.sources[position] for position in nodes]
-                outer += [node.variable for node in nodes.values()]
+            ends = _inputs_of(rear)
+            needed = [p for p in rear.positions if routes.edge_of(template.sources[p]) in below]
+            if all(position in ends for position in needed):
+                inner += [template.sources[position] for position in needed]
+                outer += [ends[position] for position in needed]
             else:
                 tokens.append(token)
         for at, index in enumerate(i for i in front.indices if i in pair.saved_outputs):

@@ -174,4 +174,5 @@ def test_module_lifetime():
 def test_the_page_and_the_tests_agree():
     page = (Path(__file__).parents[2] / "docs/differences.md").read_text()
     tests = [name for name in globals() if name.startswith("test_")][:-1]
-    assert re.findall(r"^\| `(test_\w+)`", page, re.MULTILINE) == tests
+    subjects = re.findall(r"^\| (?!Subject)([\w ]+) \|", page, re.MULTILINE)
+    assert [f"test_{subject.lower().replace(' ', '_')}" for subject in subjects] == tests

@@ -7,6 +7,7 @@ from torch.autograd import grad
 from training_scenarios import TURNS, check, outcome, scenario
 
 import sot
+from dy2st import to_static
 
 later = scenario(replays=3, exact=False, listed=False)
 
@@ -107,3 +108,29 @@ def test_on_each_driver(rig, program):
 def test_in_the_lower_ir_modes(host, program, ir_mode):
     with sot.ir_mode_guard(ir_mode):
         check(program, host)
+
+
+def test_a_penalty_alone_runs_no_hook_of_what_it_does_not_depend_on(rig):
+    def critic(x, shift, weight, bias):
+        return (x @ weight).tanh().sum(1) + bias + shift
+
+    def observe(function):
+        torch.manual_seed(0)
+        source, weight, bias = (
+            torch.randn(3, 3, device=rig.device).requires_grad_() for _ in "abc"
+        )
+        fired = []
+        bias.register_hook(lambda gradient: fired.append("bias"))
+        for _ in range(6):
+            x, shift = source * 2, source.sum(1)
+            x.register_hook(lambda gradient: fired.append("x"))
+            shift.register_hook(lambda gradient: fired.append("shift"))
+            (slope,) = torch.autograd.grad(
+                function(x, shift, weight, bias).sum(), x, create_graph=True
+            )
+            slope.square().sum().backward()
+        return fired, source.grad, weight.grad, bias.grad
+
+    want, got = observe(critic), observe(to_static(critic, backend=rig.backend))
+    assert got[0] == want[0] == ["x"] * 12 and sot.stats().replays
+    torch.testing.assert_close(got[1:], want[1:], rtol=1e-4, atol=1e-4)
