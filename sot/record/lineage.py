@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from sot import private_torch
 from sot.ir.nodes import call_name, is_differentiation
 from sot.refusals import Refusal
 
@@ -37,26 +38,36 @@ class Lineage:
         self._made: dict[Node, set[Edge]] = {}
         self._held: dict[Node, set[Edge]] = {}
         self._leaves: set[int] = set()
+        self._tracked = {id(tensor) for tensor in inputs if tensor.requires_grad}
+        """The tensors that needed a gradient when a node gave them."""
 
     def begin(self, node: Node, operands: list[torch.Tensor]) -> Refusal | None:
         tracked = [tensor for tensor in operands if tensor.requires_grad]
-        self._used[node], self._leaves = edges_of(tracked), set(map(id, tracked))
+        self._used[node], self._leaves = edges_of(self._readable(tracked)), set(map(id, tracked))
         if is_differentiation(node) and any(self._before):
             return Refusal("gradient", "grad goes through operations that ran outside the replay")
         return None
 
     def end(self, node: Node, operands: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
         """Return whether autograd recorded the node."""
-        tracked = [tensor for tensor in results or operands[:1] if tensor.requires_grad]
+        tracked = [t for t in results or self._readable(operands[:1]) if t.requires_grad]
         if not tracked:
             return False
         self._held[node] = edges_of(tracked)
+        self._tracked.update(map(id, tracked))
         for tensor in tracked:
             if maker_of(tensor) is None and id(tensor) not in self._leaves:
                 self.leaf_makers[id(tensor)] = node
         if made := self._held[node] - self._used[node]:
             self._made[node], self.is_active = made, True
         return bool(made)
+
+    def _readable(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A view that came to need a gradient through its base is left alone, for that base.
+
+        Until its edge is read, torch takes it for a leaf, and eager refuses to write to it.
+        """
+        return [t if id(t) in self._tracked else private_torch.base_of(t) for t in tensors]
 
     def objection_to_write(self, node: Node, positions: Collection[int]) -> Refusal | None:
         """Judge a node that wrote these inputs. Only eager autograd can rebase their history."""

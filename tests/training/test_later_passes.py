@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hand_graphs import call, graph_of
 from torch import nn
 from torch.autograd import grad
 from training_scenarios import TURNS, check, outcome, scenario
@@ -134,3 +135,16 @@ def test_a_penalty_alone_runs_no_hook_of_what_it_does_not_depend_on(rig):
     want, got = observe(critic), observe(to_static(critic, backend=rig.backend))
     assert got[0] == want[0] == ["x"] * 12 and sot.stats().replays
     torch.testing.assert_close(got[1:], want[1:], rtol=1e-4, atol=1e-4)
+
+
+def test_a_recording_does_not_make_a_write_legal_that_eager_refuses(rig):
+    def function(y, w):
+        view = y.view_as(y)
+        call("__setitem__", view, 0, w[1])
+        return view.mul_(0.5)
+
+    graph = graph_of(function)
+    for run in (graph.forward, *[sot.backends.resolve(rig.backend)(graph, [])] * 4):
+        y, w = torch.ones(2, 2, device=rig.device), torch.ones(2, 2, device=rig.device)
+        with pytest.raises(RuntimeError, match="leaf"):
+            run(y, w.requires_grad_())
