@@ -16,6 +16,7 @@ from sot.codegen import library
 from sot.drivers.inductor import jobs
 from sot.flags import IrMode
 from sot.ir.culprits import acquit, blame
+from sot.ir.prims.registry import RULES
 from sot.ir.subgraph import Backend, Run, Subgraph, to_function
 from sot.rewrites.rules import use_rules
 
@@ -57,9 +58,10 @@ def is_ours(backend: Backend) -> bool:
     return isinstance(backend, ReplayBackend | NamedCompiler)
 
 
-def weighs_cost(backend: Backend) -> bool:
+def weighs_cost(backend: Backend, ir_mode: IrMode) -> bool:
     """Whether it promises to be no slower than eager, where others do as they are told."""
-    return isinstance(backend, ReplayBackend) and not backend.forced
+    has_rules = ir_mode is IrMode.PRIM and bool(RULES)  # which eager does not know
+    return isinstance(backend, ReplayBackend) and not (backend.forced or has_rules)
 
 
 def build(module: GraphModule, inputs: list[Any], ir_mode: IrMode, backend: Backend) -> Run:

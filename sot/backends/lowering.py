@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from sot import private_torch
 from sot.backends.regions import RecordingBackend
 from sot.drivers.budget import Stored
 from sot.drivers.driver import Driver
@@ -70,7 +71,8 @@ class LoweringBackend(RecordingBackend):
         call, tensors = stored.replay, tensors_in(inputs)
         assert isinstance(call, GraphCall) and isinstance(call.graph, Handed)
         if call.plan.kernels:
-            call.graph.compile(call.operands(tensors, ()))
+            with private_torch.autocast_off():  # the graph holds the casts
+                call.graph.compile(call.operands(tensors, ()))
         roots = recorder.tape.living_roots(call.plan) if recorder.differentiable else None
         if roots is None or stored.run is None:
             return None

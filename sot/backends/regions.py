@@ -35,7 +35,7 @@ from sot.record.pairs import Pair
 from sot.record.recorder import Recorder
 from sot.record.template import Template
 from sot.refusals import Refusal, Refused, Unreplayable, refusal_for, report
-from sot.report import Place, counters, logger
+from sot.report import Place, StrictModeError, counters, logger
 from sot.rewrites.decompose import decompose
 from sot.trees import tensors_in
 
@@ -283,6 +283,8 @@ class Region:
         else:
             try:
                 return self._keep(key, inputs, outputs, recorder, driver) or outputs
+            except StrictModeError:
+                raise
             except Exception as error:
                 self._refuse(key, refusal_for(error))
         return outputs

@@ -103,9 +103,16 @@ class _OnShards:
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         self._on_use()
         tensors = tensors_in(inputs)
-        results = list(self._call.run(list(map(dtensor.local_of, tensors)), scalars) or ())
-        written = [tensors[at] for at in self._call.plan.bumped if type(tensors[at]) is DTensor]
-        torch.autograd.graph.increment_version(written)
+        shards = list(map(dtensor.local_of, tensors))
+        # A write advances the version of a DTensor, and not that of its shard.
+        written = [at for at in self._call.plan.bumped if type(tensors[at]) is DTensor]
+        for at in written:
+            shards[at] = shards[at].data
+        try:
+            results = list(self._call.run(shards, scalars) or ())
+        finally:
+            reached = [tensors[at] for at in written if private_torch.version(shards[at])]
+            torch.autograd.graph.increment_version(reached)
         for at, (output, first) in enumerate(self._outputs):
             if output.label is None:
                 continue

@@ -163,7 +163,9 @@ def _out_of_place(kernel: Kernel, plan: Plan) -> Operator | None:
     twin: Operator | None = getattr(getattr(_aten, name, None), overload, None)
     if twin is None or facts_of(twin).parameters != facts.parameters:
         return None
-    return twin if facts_of(twin).is_pointwise else None
+    # The overloads of one name may differ, as `pow.Scalar` takes its base as the number.
+    takes_tensor = private_torch.arguments(twin)[0].type == "Tensor"
+    return twin if takes_tensor and facts_of(twin).is_pointwise else None
 
 
 def _is_contiguous(view: View) -> bool:

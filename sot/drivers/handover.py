@@ -53,10 +53,17 @@ class GraphCall:
     def __init__(self, plan: Plan, operands: Sequence[Any], graph: Run) -> None:
         self.plan, self.graph, self.nbytes = plan, graph, footprint(plan)
         self._operands, self.outputs = _operand_function(plan, operands), output_function(plan)
+        written, bumped = plan.written(), set(plan.bumped)
+        inputs = enumerate(plan.inputs)
+        self._quiet = [at for at, v in inputs if v and v.buffer in written and at not in bumped]
+        """The inputs that are written without a change of version, as through `.data`."""
         self._roots = [plan.buffers[buffer].root for buffer in plan.bases]
 
     def operands(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> list[Any]:
-        return self._operands([t.detach() if t.requires_grad else t for t in tensors], scalars)
+        given = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        for position in self._quiet:
+            given[position] = given[position].data
+        return self._operands(given, scalars)
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...] | None:
         tensors = tensors_in(inputs)

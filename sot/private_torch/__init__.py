@@ -15,6 +15,8 @@ from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from sot.trees import tensors_in
+
 _C: Any = torch._C
 _Key, _KeySet = _C.DispatchKey, _C.DispatchKeySet
 
@@ -303,6 +305,12 @@ class Interceptor:
         _C._pop_torch_dispatch_stack(None)
 
 
+def is_intercepted() -> bool:
+    """Whether the innermost dispatch mode is one of ours."""
+    count = _C._len_torch_dispatch_stack()
+    return bool(count) and isinstance(_C._get_dispatch_stack_at(count - 1), Interceptor)
+
+
 @contextmanager
 def composites_expanded() -> Iterator[None]:
     """Send inference tensors through autograd's layer too, where composite operators expand."""
@@ -341,7 +349,11 @@ class EarlyInterceptor(Interceptor):
     def __torch_dispatch__(
         self, op: Operator, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        has_cast = any(map(op.has_kernel_for_dispatch_key, (_Key.AutocastCPU, _Key.AutocastCUDA)))
+        # A rule of autocast has run by now, and would have turned it off for the rest of the call.
+        is_cuda = any(tensor.is_cuda for tensor in tensors_in(args))
+        has_cast = op.has_kernel_for_dispatch_key(
+            _Key.AutocastCUDA if is_cuda else _Key.AutocastCPU
+        )
         excluded = self._excluded | _AUTOCAST if has_cast else self._excluded
         with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
             if not _C._dispatch_has_kernel_for_dispatch_key(

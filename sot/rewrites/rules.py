@@ -33,8 +33,12 @@ def use_rules(module: GraphModule) -> None:
 def _call(
     rules: Mapping[Operator, Formulas], callee: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    tensors = tensors_in([args, [*kwargs.values()]])
+    tensors = tensors_in([getattr(callee, "__self__", None), args, [*kwargs.values()]])
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return callee(*args, **kwargs)
+    # A checkpoint must find the same saved tensors as in its forward, which may have been traced.
+    is_watched = private_torch.autograd_observer() or private_torch.interposed_mode()
+    if is_watched and not private_torch.is_intercepted():
         return callee(*args, **kwargs)
     with _Ruler(rules):
         return callee(*args, **kwargs)
@@ -50,7 +54,9 @@ class _Ruler(private_torch.EarlyInterceptor):
         if rule is None or op.is_view:
             return op(*args, **kwargs)
         # A rule may read what torch's derivative does not, and what the program then changes.
-        inputs = _copies(list(all_arguments(op, args, **kwargs).values()))
+        named = all_arguments(op, args, **kwargs)
+        written = set(map(id, facts_of(op).written(named)))
+        inputs = [value if id(value) in written else _copies(value) for value in named.values()]
         return _copies(ByRule.apply(op, rule, inputs, *tensors_in(inputs)))
 
 

@@ -134,7 +134,8 @@ class Entry:
 
 def _weighs_cost(root: Root) -> bool:
     """Ranks stay in step, and strict mode and a chosen backend get what they ask for."""
-    if root.settings.strict or not backends.weighs_cost(root.backend) or _has_ranks():
+    flags = root.settings
+    if flags.strict or not backends.weighs_cost(root.backend, flags.ir_mode) or _has_ranks():
         root.ledger.calm = math.inf
         return False
     return SOT_TIERING.get()

@@ -396,3 +396,38 @@ def test_threads_share_one_program(mode):
     for thread in threads:
         thread.join()
     assert not failures
+
+
+@each_mode
+def test_a_power_in_place_keeps_its_operands_apart(mode):
+    def scenario(run):
+        x = leaf(4)
+        (y,) = run(x)
+        return y, torch.autograd.grad(y, x)
+
+    compare(lambda x: ((x * 2).pow_(2).norm(3),), scenario, mode)
+
+
+@each_mode
+def test_a_write_through_data_leaves_a_pending_backward_alone(mode):
+    def scenario(run):
+        weight = leaf(3)
+        loss = weight.square().sum()
+        run(weight, torch.ones(3))
+        return weight, torch.autograd.grad(loss, weight)
+
+    compare(lambda weight, step: (weight.data.add_(step).sum(),), scenario, mode)
+
+
+def test_a_backend_compiles_without_the_callers_autocast():
+    seen = []
+
+    def backend(module, inputs):
+        seen.append(torch.is_autocast_enabled("cpu"))
+        return module.forward
+
+    with torch.autocast("cpu"):
+        compare(
+            lambda x: (x @ x,), lambda run: run(torch.randn(2, 2)), IrMode.ATEN, backend=backend
+        )
+    assert seen == [False]

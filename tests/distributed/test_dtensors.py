@@ -131,6 +131,16 @@ def test_writes_and_changing_numbers():
 
 
 @on_ranks
+def test_a_write_advances_the_version_of_a_dtensor_and_not_of_its_shard():
+    static = agree(lambda x: x.add_(1).sum(), lambda call: [spread(Shard(0), 4)], calls=5)
+    x = spread(Shard(0), 4)
+    before = x._version, x._local_tensor._version
+    with sot.min_graph_size_guard(0):
+        static(x)
+    assert (x._version, x._local_tensor._version) == (before[0] + 1, before[1])
+
+
+@on_ranks
 def test_a_number_that_shapes_the_graph_is_part_of_its_key():
     agree(lambda x, n: x[:, :n].sum(1) * 2, lambda n: [spread(Shard(0), 4, 4), n % 3 + 1], calls=12)
 

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from hand_graphs import assert_identical, codes, compare, graph_of, hot, layer, randn, replays
 
 from sot import native, report
-from sot.drivers import cuda, cuda_capture, cuda_runtime, graph_rules
+from sot.drivers import cuda, cuda_capture, cuda_runtime
+from sot.ops import capturable
 
 pytestmark = pytest.mark.gpu
 
@@ -42,7 +43,6 @@ def inject(monkeypatch, action):
         return lambda *args: (build(plan)(*args), action())[0]
 
     monkeypatch.setattr(cuda_capture, "kernel_function", kernel_function)
-    monkeypatch.setattr(cuda_capture, "_culprit", lambda *_: None)
 
 
 def noisy(x):
@@ -66,7 +66,7 @@ def test_an_operator_that_fails_a_capture_splits_the_graph(either, monkeypatch):
             x = torch.histc(noisy(x), 4)  # it reads the range on the host
         return x.cos()
 
-    monkeypatch.setattr(graph_rules, "is_listed", lambda op: True)
+    monkeypatch.setattr(capturable, "is_listed", lambda op: True)
     assert compare(either, function, lambda _: (randn(4),), calls=10) >= 3 * 4
     assert codes() == {"capture-failed"}
     assert all("aten.histc" in record.reason for record in report.counters.records)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from lowering_harness import compare, leaf, same
 from torch.autograd import grad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 import sot
 from dy2st import to_static
@@ -235,6 +236,55 @@ def test_a_registered_rule_applies_under_prim(backend, mode, is_whole_step):
             got = run(x, weight) if is_whole_step else grad(run(x, weight), weight)[0]
             same(got, want * 7 if call and mode is IrMode.PRIM else want)
     assert backend != "auto" or sot.stats().replays
+
+
+def under_prim(function, scenario, backend="hostgraph"):
+    """What `scenario` gives in eager, and in each of six wrapped calls."""
+    sot.OpcodeExecutorCache().clear()
+    run = to_static(function, backend=backend)
+    with sot.ir_mode_guard("PRIM"), sot.min_graph_size_guard(0):
+        return scenario(function), [scenario(run) for _ in range(6)]
+
+
+def slope_of(run):
+    x = torch.linspace(0, 1, 3, requires_grad=True)
+    return grad(run(x).sum(), x)[0]
+
+
+def test_a_rule_applies_to_a_method():
+    with register_vjp(aten.expm1.default, self=lambda c: c.grad * 7):
+        _, got = under_prim(lambda x: x.expm1(), slope_of)
+    same(got[1:], [torch.full((3,), 7.0)] * 5)
+
+
+def test_a_checkpoint_saves_the_same_in_its_traced_and_its_cached_run():
+    def scenario(run):
+        return slope_of(lambda x: checkpoint(run, x, use_reentrant=False))
+
+    with register_vjp(aten.expm1.default, self=lambda c: c.grad * (c.result + 1)):
+        want, got = under_prim(lambda x: torch.expm1(x * 2).sin(), scenario)
+    same(got, [want] * 6)
+
+
+def test_a_rule_changes_no_cast_inside_a_composite():
+    def scenario(run):
+        with torch.autocast("cpu"):
+            return run(torch.ones(2, 2, requires_grad=True))
+
+    with register_vjp(aten.expm1.default, self=lambda c: c.grad):
+        want, got = under_prim(lambda x: torch.einsum("ij,jk", x, x), scenario)
+    same(got, [want] * 6)
+
+
+def test_an_operator_with_a_rule_makes_its_undeclared_writes():
+    def scenario(run):
+        mean = torch.zeros(2)
+        run(torch.arange(6.0).view(3, 2).requires_grad_(), mean, torch.ones(2))
+        return mean
+
+    with register_vjp(aten.native_batch_norm.default, input=lambda c: c.grad):
+        want, got = under_prim(lambda *given: F.batch_norm(*given, training=True), scenario)
+    same(got, [want] * 6)
 
 
 def test_a_rule_reads_what_the_program_has_changed_since():
