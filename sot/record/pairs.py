@@ -223,11 +223,14 @@ class _Call:
         self.passes: dict[int, _Pass] = {}
         self.spent: set[Saved] = set()
         """What eager would have freed by now."""
-        self.freed: list[tuple[int, Sequence[End], Sequence[End]]] = []
+        self.freed: list[tuple[int, Sequence[End], Sequence[End] | None]] = []
         """The passes that did not retain the graph, each with its roots and its targets."""
 
-    def spend(self, roots: Sequence[End], targets: Sequence[End]) -> None:
-        """Note the running pass, and raise if eager would have freed a node on its way."""
+    def spend(self, roots: Sequence[End], targets: Sequence[End] | None) -> None:
+        """Note the running pass, and raise if eager would have freed a node on its way.
+
+        A pass without targets also runs the nodes that lead only to leaves made inside the graph.
+        """
         task = private_torch.current_backward()
         for other, *ends in self.freed:
             if other != task:
@@ -274,7 +277,7 @@ class _Call:
         roots, targets = [template.roots[index] for index in given], pair.all_sources
         if state.wanted is not None:
             targets = [template.sources[position] for position in wanted]
-        self.spend(roots, targets)
+        self.spend(roots, None if state.wanted is None else targets)
         is_intact = len(kept) == len(template.kept)
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)

@@ -35,7 +35,9 @@ def edges_below(roots: Sequence[End]) -> set[Edge]:
     return {edge for _, children in walk(roots) for edge in children}
 
 
-def nodes_between(roots: Sequence[End], targets: Sequence[End]) -> set[Any]:
+def nodes_between(roots: Sequence[End], targets: Sequence[End] | None) -> set[Any]:
+    if targets is None:
+        return {node for node, _ in walk(roots)}
     ends, found = set(map(edge_of, targets)), set[Any]()
     for node, children in walk(roots):
         if any(edge in ends or edge[0] in found for edge in children):

@@ -11,7 +11,7 @@ from sot.trace.symbols import Node
 from sot.trace.values import NONE, NULL, TENSORS, TRUE, Var
 from sot.whole import changes, markers, regions, sizes
 from sot.whole.changes import DictItem
-from sot.whole.errors import WholeRefusal
+from sot.whole.errors import OperatorFailed, WholeRefusal
 from sot.whole.kinds import Mismatch
 from sot.whole.merging import Merger
 from sot.whole.regions import Path, PathOutline, Raises
@@ -97,6 +97,14 @@ def _check(ex: Rehearsal, error_type: Var, holds: Var, message: Var) -> Result:
 @whole(markers.unset)
 def _unset(ex: Rehearsal) -> Var:
     return DEAD
+
+
+@whole(markers.swallowed)
+def _swallowed(ex: Rehearsal) -> Var:
+    """It returns None where other paths return a value, so it is left to eager."""
+    if any(region.frame is ex.frames[-1] for region in ex.trace.regions):
+        raise OperatorFailed("an exception that a `with` swallows")
+    return NONE
 
 
 def _jump(ex: Rehearsal, how: int) -> Var:

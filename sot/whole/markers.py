@@ -64,5 +64,9 @@ def returning() -> bool:
     return True
 
 
+def swallowed() -> None:
+    """This path ends the function only because a `with` has swallowed an exception."""
+
+
 def unset() -> Any:
     """The result of a function that has not returned yet."""

@@ -178,3 +178,16 @@ def test_dead_code_still_makes_names_local():
 
     with pytest.raises(UnboundLocalError):
         converted(function)(True)
+
+
+def test_a_path_that_ends_in_a_swallowed_exception_returns_none():
+    def function(x):
+        if x.sum() > 0:
+            return x + 1, x
+        with contextlib.suppress(KeyError):
+            raise KeyError
+
+    wrapped = to_static(function, full_graph=True)
+    with sot.strict_mode_guard(False):
+        for value in (1, -1, 2, -2):
+            assert wrapped(torch.tensor(value)) == function(torch.tensor(value))

@@ -148,3 +148,17 @@ def test_a_recording_does_not_make_a_write_legal_that_eager_refuses(rig):
         y, w = torch.ones(2, 2, device=rig.device), torch.ones(2, 2, device=rig.device)
         with pytest.raises(RuntimeError, match="leaf"):
             run(y, w.requires_grad_())
+
+
+def test_a_second_pass_raises_for_what_only_an_inner_leaf_needs(rig):
+    def function(w):
+        inner = w.detach().clone().requires_grad_()
+        return (inner.sin() + w).sum()
+
+    run = to_static(function, backend=rig.backend)
+    for _ in range(5):
+        loss = run(torch.ones(3, device=rig.device, requires_grad=True))
+        loss.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+    assert sot.stats().replays

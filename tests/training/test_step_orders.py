@@ -109,7 +109,7 @@ def plain(value):
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def observe(lines, wrap, seed):
+def observe(lines, wrap, seed, nudge=1.0):
     """`w` is the first layer's weight for some calls, and another tensor for the others."""
     torch.manual_seed(seed)
     m = nn.Sequential(
@@ -122,7 +122,7 @@ def observe(lines, wrap, seed):
     exec("def step(x, w, k):" + "".join(f"\n    {line}" for line in body), scope)
     step, seen = wrap(scope["step"]), []
     for turn in range(9):
-        x, w = torch.randn(3, 4), m[0].weight if (turn < 6) == bool(seed % 5) else other
+        x, w = torch.randn(3, 4) * nudge, m[0].weight if (turn < 6) == bool(seed % 5) else other
         try:
             result = step(x, w, 1 + turn / 10)
         except RuntimeError:
@@ -134,7 +134,16 @@ def observe(lines, wrap, seed):
 
 def assert_agrees(lines, seed):
     got, want = observe(lines, to_static, seed), observe(lines, lambda step: step, seed)
-    torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-4, equal_nan=True)
+    assert_close = partial(torch.testing.assert_close, rtol=2e-3, atol=2e-4, equal_nan=True)
+    try:
+        assert_close(got, want)
+    except AssertionError:
+        # Only a step that blows up the last bit of its input in eager may blow up fused rounding.
+        with pytest.raises(AssertionError, match="not close"):
+            assert_close(observe(lines, lambda step: step, seed, 1 + 2**-22), want)
+        with sot.fusion_guard(False):
+            sot.OpcodeExecutorCache().clear()
+            assert_close(observe(lines, to_static, seed), want)
     assert not [record for record in sot.stats().records if record.kind == "fault"]
     assert sot.stats().hits
 

@@ -16,6 +16,8 @@ def run(function: ast.FunctionDef, labels: Labels) -> None:
         return
     if not syntax.never_ends(body):
         body.append(at(ast.Return(None), last))
+    elif not syntax.never_ends(body, trusts_with=False):
+        body.append(at(ast.Expr(marker(markers.swallowed, last)), last))
     lowering = _Returns(in_loop=False)
     end = at(ast.Return(load(markers.RESULT)), last)
     function.body = [*lowering.cancel(body[0]), *lowering.block(body), end]

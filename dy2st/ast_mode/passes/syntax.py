@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -105,20 +106,21 @@ def jumps_out_of_finally(function: ast.FunctionDef) -> bool:
     return any(holds(b, ast.Return) or holds(b, (ast.Break, ast.Continue)) for b in finals)
 
 
-def never_ends(block: Block) -> bool:
-    """Whether every path jumps out of the block. A `with` is assumed to swallow no exception."""
+def never_ends(block: Block, trusts_with: bool = True) -> bool:
+    """Whether every path jumps out of the block. A trusted `with` swallows no exception."""
+    jumps = partial(never_ends, trusts_with=trusts_with)
     for node in block:
         if isinstance(node, ast.Return | ast.Raise | ast.Break | ast.Continue):
             return True
-        if isinstance(node, ast.If) and never_ends(node.body) and never_ends(node.orelse):
+        if isinstance(node, ast.If) and jumps(node.body) and jumps(node.orelse):
             return True
-        if isinstance(node, ast.With) and never_ends(node.body):
+        if isinstance(node, ast.With) and trusts_with and jumps(node.body):
             return True
-        if isinstance(node, TRIES) and never_ends(node.body + node.orelse):
-            if all(never_ends(handler.body) for handler in node.handlers):
+        if isinstance(node, TRIES) and jumps(node.body + node.orelse):
+            if all(jumps(handler.body) for handler in node.handlers):
                 return True
         if isinstance(node, LOOPS) and not holds(node.body, ast.Break):
             test = getattr(node, "test", None)
-            if isinstance(test, ast.Constant) and test.value or never_ends(node.orelse):
+            if isinstance(test, ast.Constant) and test.value or jumps(node.orelse):
                 return True
     return False
