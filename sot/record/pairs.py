@@ -232,9 +232,9 @@ class _Call:
         A pass without targets also runs the nodes that lead only to leaves made inside the graph.
         """
         task = private_torch.current_backward()
-        for other, *ends in self.freed:
+        for other, starts, ends in self.freed:
             if other != task:
-                twice = routes.nodes_between(*ends) & routes.nodes_between(roots, targets)
+                twice = routes.nodes_between(starts, ends) & routes.nodes_between(roots, targets)
                 if any(map(private_torch.has_saved_tensors, twice)):
                     raise RuntimeError(_FREED)
         if not private_torch.backward_keeps_graph():
