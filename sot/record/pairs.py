@@ -20,7 +20,7 @@ from sot import private_torch
 from sot.ir.culprits import acquit
 from sot.ir.nodes import TRUSTED
 from sot.ir.subgraph import Subgraph
-from sot.record import routes
+from sot.record import routes, sharing
 from sot.record.routes import End
 from sot.record.template import Saved, Template, pull
 from sot.refusals import Refusal, Refused
@@ -54,6 +54,20 @@ class _Backward:
     pulled: set[Saved]
     """What it has unpacked."""
     region: Runner | None
+    entangled: set[int] | None = None
+    """The gradients that need memory of their own, once a first pass has shown them."""
+
+    def gradients(self, *tensors: Tensor) -> Sequence[Tensor | None]:
+        try:
+            (found,) = self.run(*tensors)
+        except BaseException as error:
+            acquit(error)
+            raise
+        if self.entangled is None:
+            self.entangled = sharing.entangled(found)
+        if not self.entangled:
+            return tuple(found)
+        return [sharing.apart(g) if at in self.entangled else g for at, g in enumerate(found)]
 
 
 class Pair:
@@ -281,11 +295,7 @@ class _Call:
         is_intact = len(kept) == len(template.kept)
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)
-            try:
-                (found,), pulled = backward.run(*seeds, *operands), backward.pulled
-            except BaseException as error:
-                acquit(error)
-                raise
+            found, pulled = backward.gradients(*seeds, *operands), backward.pulled
             if backward.region is not None and backward.region.is_split:
                 pair.learn(backward.region)
         else:

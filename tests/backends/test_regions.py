@@ -247,7 +247,7 @@ def test_keys_tell_calls_apart_and_ignore_addresses(runtime, language):
 
 
 def test_sizes_that_recur_by_chance_are_seldom_recorded(auto, recordings, monkeypatch):
-    monkeypatch.setattr(regions, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr(regions, "perf_counter", lambda: 0.0)
     run, lengths = auto(graph_of(lambda x: x.sin().cos() + 1), []), random.Random(0)
     for _ in range(1500):
         run(torch.empty(1 + int(lengths.gammavariate(2, 40))))

@@ -162,3 +162,19 @@ def test_a_second_pass_raises_for_what_only_an_inner_leaf_needs(rig):
         with pytest.raises(RuntimeError, match="second time"):
             loss.backward()
     assert sot.stats().replays
+
+
+def test_two_leaves_get_gradients_with_memory_of_their_own(rig):
+    def function(a, b):
+        return torch.cat([a + b.view(2, 2), a.detach()]).sin().sum()
+
+    run = to_static(function, backend=rig.backend)
+    for _ in range(5):
+        found = []
+        for version in (function, run):
+            a, b = (torch.ones(s, device=rig.device, requires_grad=True) for s in [(2, 2), (4,)])
+            for _ in range(2):
+                version(a, b).backward()
+            found.append([a.grad, b.grad])
+        torch.testing.assert_close(found[1], found[0])
+    assert sot.stats().replays

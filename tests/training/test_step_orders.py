@@ -140,7 +140,8 @@ def assert_agrees(lines, seed):
     except AssertionError:
         # Only a step that blows up the last bit of its input in eager may blow up fused rounding.
         with pytest.raises(AssertionError, match="not close"):
-            assert_close(observe(lines, lambda step: step, seed, 1 + 2**-22), want)
+            nudged = observe(lines, lambda step: step, seed, 1 + 2**-22)
+            assert_close(nudged, want, rtol=2e-4, atol=2e-5)
         with sot.fusion_guard(False):
             sot.OpcodeExecutorCache().clear()
             assert_close(observe(lines, to_static, seed), want)

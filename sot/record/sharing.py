@@ -1,0 +1,36 @@
+"""Keeps the gradients of one backward pass from sharing memory with a leaf's `grad`.
+
+A leaf takes a dense gradient that nobody else holds for its own. Eager makes a view of that
+gradient only after the leaf has copied it, but a replay makes all its results at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sot.ir.plan import View, is_plain, layout_of
+
+
+def entangled(gradients: Sequence[Tensor | None]) -> set[int]:
+    """The positions of those whose memory overlaps that of another tensor among them."""
+    by_storage: dict[Any, dict[int, View]] = {}
+    for gradient in gradients:
+        if gradient is not None and is_plain(gradient):
+            views = by_storage.setdefault(gradient.untyped_storage(), {})
+            views[id(gradient)] = layout_of(gradient, 0)
+    found: set[int] = set()
+    for views in by_storage.values():
+        reach, furthest = 0, 0
+        for name, view in sorted(views.items(), key=lambda item: item[1].offset):
+            if view.offset < reach:
+                found |= {name, furthest}
+            if view.end > reach:
+                reach, furthest = view.end, name
+    return {at for at, gradient in enumerate(gradients) if id(gradient) in found}
+
+
+def apart(gradient: Tensor) -> Tensor:
+    """A copy, if a leaf could take the gradient as it is."""
+    view = layout_of(gradient, 0)
+    return gradient.clone() if gradient.numel() == view.end - view.offset else gradient
