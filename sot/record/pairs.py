@@ -54,6 +54,8 @@ class _Backward:
     pulled: set[Saved]
     """What it has unpacked."""
     region: Runner | None
+    leaves: set[int]
+    """Which of its gradients go to leaves."""
     entangled: set[int] | None = None
     """The gradients that need memory of their own, once a first pass has shown them."""
 
@@ -64,7 +66,7 @@ class _Backward:
             acquit(error)
             raise
         if self.entangled is None:
-            self.entangled = sharing.entangled(found)
+            self.entangled = sharing.entangled(found, self.leaves)
         if not self.entangled:
             return tuple(found)
         return [sharing.apart(g) if at in self.entangled else g for at, g in enumerate(found)]
@@ -99,16 +101,13 @@ class Pair:
                 rears.setdefault(users, []).append(position)
         flat = leaves(inputs)
         places = [at for at, value in enumerate(flat) if isinstance(value, Tensor)]
+        self._leaves = {position for position in template.sources if flat[places[position]].is_leaf}
         self._is_nested = any(isinstance(value, list | tuple) for value in inputs)
         self._rears = [
             (
                 tuple(group),
                 [places[p] for p in group],
-                [
-                    at
-                    for at, p in enumerate(group)
-                    if len(group) > 1 and not flat[places[p]].is_leaf
-                ],
+                [at for at, p in enumerate(group) if len(group) > 1 and p not in self._leaves],
             )
             for group in rears.values()
         ]
@@ -184,6 +183,7 @@ class Pair:
         roots = [self.template.roots[index] for index in given]
         targets = [self.template.sources[position] for position in wanted]
         pulled: set[Saved] = set()
+        to_leaves = {at for at, position in enumerate(wanted) if position in self._leaves}
 
         def backward(*tensors: Tensor) -> tuple[Tensor | None, ...]:
             def fetch(saved: Saved) -> Tensor:
@@ -196,7 +196,7 @@ class Pair:
             return (backward(*tensors),)
 
         if len(self._backwards) >= _MOST_PATTERNS:
-            return _Backward(run, pulled, None)
+            return _Backward(run, pulled, None, to_leaves)
         graph, static = Graph(), [*[False] * len(given), *self._static]
         placeholders = [graph.placeholder(f"input_{at}") for at in range(len(static))]
         for placeholder, stays in zip(placeholders, static, strict=True):
@@ -204,7 +204,7 @@ class Pair:
         node = graph.call_function(backward, tuple(placeholders))
         node.meta.update({"place": self._place, TRUSTED: True})
         region = self._make_region(Subgraph(placeholders, [node], [node]))
-        return _Backward(region.call, pulled, region)
+        return _Backward(region.call, pulled, region, to_leaves)
 
 
 @dataclass(slots=True)

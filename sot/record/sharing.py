@@ -4,7 +4,8 @@ A leaf takes a dense gradient that nobody else holds for its own. Eager makes a 
 gradient only after the leaf has copied it, but a replay makes all its results at once.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +13,8 @@ from torch import Tensor
 from sot.ir.plan import View, is_plain, layout_of
 
 
-def entangled(gradients: Sequence[Tensor | None]) -> set[int]:
-    """The positions of those whose memory overlaps that of another tensor among them."""
+def entangled(gradients: Sequence[Tensor | None], leaves: Container[int]) -> set[int]:
+    """The positions of those that overlap another tensor, or go to a leaf and elsewhere too."""
     by_storage: dict[Any, dict[int, View]] = {}
     for gradient in gradients:
         if gradient is not None and is_plain(gradient):
@@ -27,7 +28,11 @@ def entangled(gradients: Sequence[Tensor | None]) -> set[int]:
                 found |= {name, furthest}
             if view.end > reach:
                 reach, furthest = view.end, name
-    return {at for at, gradient in enumerate(gradients) if id(gradient) in found}
+    uses = Counter(
+        id(gradient) for gradient in gradients if gradient is not None and is_plain(gradient)
+    )
+    names = enumerate(map(id, gradients))
+    return {at for at, name in names if name in found or (uses[name] > 1 and at in leaves)}
 
 
 def apart(gradient: Tensor) -> Tensor:

@@ -76,7 +76,8 @@ def use(run, seed, device):
 
     def double(gradient):
         if gradient is not None:
-            fired.append(gradient.detach())
+            # In eager, another leaf may go on to take this memory for its `grad`.
+            fired.append(gradient.detach().clone())
             return gradient * 2
 
     if choose.random() < 0.5:
