@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 from functools import partial
 
 import pytest
@@ -125,8 +126,12 @@ def observe(lines, wrap, seed, nudge=1.0):
         x, w = torch.randn(3, 4) * nudge, m[0].weight if (turn < 6) == bool(seed % 5) else other
         try:
             result = step(x, w, 1 + turn / 10)
-        except RuntimeError:
+        except RuntimeError as error:
             result = None
+            if re.search("modified by an inplace|second time", str(error)):
+                # Which leaves a pass has reached when it fails is not defined.
+                for leaf in (x, other, *m.parameters()):
+                    leaf.grad = None
         tensors = [x, other, *m.parameters(), *m.buffers()]
         seen.append(plain([result, tensors, [t.grad for t in tensors], scope["st"], len(o.state)]))
     return seen
