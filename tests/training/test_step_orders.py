@@ -110,7 +110,7 @@ def plain(value):
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def observe(lines, wrap, seed, nudge=1.0):
+def observe(lines, wrap, seed, turns, nudge=1.0):
     """`w` is the first layer's weight for some calls, and another tensor for the others."""
     torch.manual_seed(seed)
     m = nn.Sequential(
@@ -122,7 +122,7 @@ def observe(lines, wrap, seed, nudge=1.0):
     body = ["out, loss = [], m(x).mean()", *lines, "return out, loss"]
     exec("def step(x, w, k):" + "".join(f"\n    {line}" for line in body), scope)
     step, seen = wrap(scope["step"]), []
-    for turn in range(9):
+    for turn in range(turns):
         x, w = torch.randn(3, 4) * nudge, m[0].weight if (turn < 6) == bool(seed % 5) else other
         try:
             result = step(x, w, 1 + turn / 10)
@@ -137,20 +137,25 @@ def observe(lines, wrap, seed, nudge=1.0):
     return seen
 
 
-def assert_agrees(lines, seed):
-    got, want = observe(lines, to_static, seed), observe(lines, lambda step: step, seed)
+def assert_agrees(lines, seed, turns=9):
+    got, want = (
+        observe(lines, to_static, seed, turns),
+        observe(lines, lambda step: step, seed, turns),
+    )
     assert_close = partial(torch.testing.assert_close, rtol=2e-3, atol=2e-4, equal_nan=True)
     try:
         assert_close(got, want)
     except AssertionError:
         # Only a step that blows up the last bit of its input in eager may blow up fused rounding.
         with pytest.raises(AssertionError, match="not close"):
-            nudged = observe(lines, lambda step: step, seed, 1 + 2**-22)
+            nudged = observe(lines, lambda step: step, seed, turns, 1 + 2**-22)
             assert_close(nudged, want, rtol=2e-4, atol=2e-5)
         with sot.fusion_guard(False):
             sot.OpcodeExecutorCache().clear()
-            assert_close(observe(lines, to_static, seed), want)
+            assert_close(observe(lines, to_static, seed, turns), want)
     assert not [record for record in sot.stats().records if record.kind == "fault"]
+    if not sot.stats().hits and turns < 27:  # its state may take longer to settle
+        assert_agrees(lines, seed, 27)
     assert sot.stats().hits
 
 
