@@ -124,6 +124,9 @@ class Pair:
         self._fronts.sort(key=lambda front: len(front[2]))
         self.all_wanted = tuple(sorted(p for group in rears.values() for p in group))
         self.all_sources = [template.sources[position] for position in self.all_wanted]
+        outputs = template.plan.outputs
+        self._views = {at for at in exposed if outputs[at].is_view and outputs[at].label is None}
+        """The outputs that stay views, since a write to a view drops its hooks."""
         self._count = len(template.plan.outputs) - len(template.kept)
         self.watched = sorted({saved.index for saved in template.saved if saved.is_watched})
         self.saved_outputs = set(filter(template.is_saved, exposed))
@@ -162,6 +165,8 @@ class Pair:
                 outputs[index] = tensor
             if len(self._fronts) > 1:
                 tensor.grad_fn.claim = _Claim(call, group)
+            for index in self._views.intersection(group) if self._views else ():
+                outputs[index] = outputs[index][...]
         return outputs
 
     def backward(self, given: Indices, wanted: Indices) -> _Backward:

@@ -178,3 +178,14 @@ def test_two_leaves_get_gradients_with_memory_of_their_own(rig):
             found.append([a.grad, b.grad])
         torch.testing.assert_close(found[1], found[0])
     assert sot.stats().replays
+
+
+def test_a_write_to_an_output_that_is_a_view_drops_its_hooks(rig):
+    run = to_static(lambda w: w.sin().t(), backend=rig.backend)
+    for _ in range(5):
+        w = torch.ones(2, 2, device=rig.device, requires_grad=True)
+        view = run(w)
+        view.register_hook(lambda gradient: gradient * 5)
+        view.mul_(2).sum().backward()
+        torch.testing.assert_close(w.grad, 2 * w.detach().cos())
+    assert sot.stats().replays
