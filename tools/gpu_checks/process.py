@@ -263,13 +263,14 @@ def bystander(rig: Rig) -> str:
     if runtime is None:
         raise Skipped("needs the native runtime")
     capture = runtime.capture
+    layers = 5 if is_simulated(rig.device) else 25  # its kernels are slow, and it has no time
     sys.setswitchinterval(1e-4)
     with ThreadPoolExecutor(1) as pool, mock.patch.object(runtime, "capture", timed):
         pool.submit(work)
         try:
             for _ in range(6):
                 sot.OpcodeExecutorCache().clear()
-                run = rig.wrap(lambda x: functools.reduce(_layer, [weight] * 25, x))
+                run = rig.wrap(lambda x: functools.reduce(_layer, [weight] * layers, x))
                 for rows in range(2, 52):
                     for _ in range(4):
                         run(torch.ones(rows, 8, device="cuda"))
