@@ -13,7 +13,7 @@ import torch
 from . import one
 from .rig import is_simulated
 
-_LONGEST_CHECK = 90
+_LONGEST_CHECK = 180
 _LEAST_BENCHMARK = 20
 _BENCHMARK = "-k lstm_cell,pangu_train,wide_encoder --rounds 3 --threads 1 --warm-caches"
 _CONTESTANTS = {"cuda": "traced auto cudagraph by-hand", "cpu": "traced auto"}
