@@ -66,6 +66,8 @@ class Stats:
     """Runs of a captured CUDA graph or host graph."""
     recordings: int = 0
     """Calls of a graph that were watched, to make a replay."""
+    general: int = 0
+    """General plans made, each of which serves many sizes."""
     fused: int = 0
     """Plans whose kernels have been replaced by fused code."""
     records: list[Record] = field(default_factory=list)

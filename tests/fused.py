@@ -55,7 +55,7 @@ class Fused:
     def load(self):
         library.shared.settle()
         program = native.runtime().load(self._upgrade.poll(())[0])
-        return lambda *inputs: list(native.runtime().run(program, inputs, ()))
+        return lambda *inputs: list(native.runtime().run(program, inputs, (), ()))
 
     def check(self, zeros=True, **tolerance):
         """Outputs, inputs and the next random number must be eager's."""

@@ -7,6 +7,7 @@ import torch
 from cpu_double import CpuDouble
 
 from sot import backends, flags, native, report
+from sot.backends.families import Family
 from sot.backends.regions import ReplayBackend
 from sot.drivers.graphs import GraphDriver
 
@@ -42,6 +43,12 @@ def runtime():
 def no_runtime(monkeypatch):
     monkeypatch.setattr(native, "loader", native.Loader())
     native.loader.failed = True
+
+
+@pytest.fixture
+def exact_only(monkeypatch):
+    """As for a graph that no general plan can be made of."""
+    monkeypatch.setattr(Family, "is_due", lambda *_: False)
 
 
 @pytest.fixture

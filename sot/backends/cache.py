@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from sot import flags
+from sot.backends.families import Family, General
 from sot.drivers import budget
 from sot.drivers.budget import Shelf, Stored, clock
 from sot.record.keys import Key
 
-_MOST_SIGHTINGS = 2048
+_MOST_SIGHTINGS, _MOST_STRUCTURES = 2048, 256
 _NEVER = -(1 << 62)
 _FEW_SIZES, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many sizes some come twice by chance."""
@@ -43,8 +44,11 @@ class Sighting:
 class Cache:
     """If `forced`, its first key is due at once. Other keys are due when they recur."""
 
-    def __init__(self, forced: bool) -> None:
+    def __init__(self, forced: bool, inherits: bool = False) -> None:
         self.shelf = Shelf()
+        self.families: dict[Hashable, Family] = {}
+        """By structure."""
+        self._inherits = inherits
         self._forced = forced
         self._patience = 1 if forced else 2
         self._sightings: dict[int, Sighting] = {}
@@ -68,6 +72,21 @@ class Cache:
             self._latest_new_key = self.calls
         seen.count += 1
         return seen
+
+    def family(self, key: Key) -> Family:
+        if (found := self.families.get(key[0])) is None:
+            if len(self.families) >= _MOST_STRUCTURES:
+                self.families = {s: f for s, f in self.families.copy().items() if f.plans}
+            found = self.families[key[0]] = Family(self._inherits)
+        return found
+
+    def close(self, structure: Hashable) -> None:
+        """Give up this structure's general plans, and the exact ones that were made of them."""
+        family = self.family((structure, None))
+        family.plans, family.is_closed = [], True
+        for key, stored in dict.copy(self.shelf).items():
+            if key[0] == structure and (stored.sizes or type(key[1]) is General):
+                self.shelf.pop(key, None)
 
     def is_due(self, key: Key, seen: Sighting) -> bool:
         """Whether to invest in a key. That is asked at 1, 2, 4 and 8 sightings, then steadily.
@@ -108,6 +127,8 @@ class Cache:
     def clear(self) -> None:
         self.shelf.clear()
         self._sightings.clear()
+        for family in self.families.copy().values():
+            family.plans = []
 
     def clear_without(self, storages: Iterable[torch.UntypedStorage]) -> None:
         """Drop everything once all these weights are freed, since the graph may outlive them.

@@ -8,45 +8,67 @@ import torch
 from torch.fx import Node
 
 from sot import private_torch
-from sot.drivers.driver import LoadedPlan
+from sot.drivers.budget import Harness
 from sot.ir.nodes import call_name
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
+from sot.record.general.follower import Follower
+from sot.record.general.symbols import SYMBOLS, from_torch
 from sot.record.pairs import Pair
 from sot.record.recorder import Recorder, Returned
 from sot.refusals import Refusal, Refused, Unreplayable
 from sot.trees import map_leaves
 
 Reporter = Callable[[Refusal], None]
-Harness = Callable[[LoadedPlan, Sequence[Any]], tuple[Any, ...] | None]
 
 
 def harness(
-    subgraph: Subgraph, recorder: Recorder, pair: Pair | None, forced: bool, report: Reporter
+    subgraph: Subgraph,
+    recorder: Recorder,
+    general: Follower | None,
+    pair: Pair | None,
+    forced: bool,
+    report: Reporter,
 ) -> Harness | None:
-    """Return a function of a replay and the inputs, or None if the replay needs no help."""
+    """None, if the replay needs no help. A general plan's domain gets the sizes that this needs."""
     slots, arithmetic = recorder.slots.kinds, recorder.slots.arithmetic
+    template, known = (general or recorder).template, (general or recorder).known
     returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
-    passed = [output for output in recorder.template if isinstance(output, Node)]
-    flat = all(type(output) is Returned for output in recorder.template)
+    passed = [output for output in template if isinstance(output, Node)]
+    flat = all(type(output) is Returned for output in template)
     work = slots or arithmetic or recorder.switches or recorder.sealed or recorder.lineage.is_active
-    if flat and recorder.template == returned and not work:
+    if flat and template == returned and not work:
         return None
-    writer = FunctionWriter("harness", ["replay", "inputs"])
+    writer = FunctionWriter("harness", ["replay", "inputs", "sizes"])
+    numbers = [*slots, *passed]
+    positions = {node: at for at, node in enumerate(numbers)}
+
+    def refer(leaf: Any) -> Any:
+        if isinstance(leaf, Returned):
+            return Name(f"tensors[{leaf.index}]")
+        if type(leaf) is torch.Size:
+            return Name(writer.call(writer.constant(torch.Size), [[*map(refer, leaf)]], {}))
+        if type(leaf) is slice:
+            return slice(*map(refer, (leaf.start, leaf.stop, leaf.step)))
+        if general is not None and type(leaf) in SYMBOLS:
+            general.domain.results.append(from_torch(leaf))
+            return Name(f"sizes[{general.plan.variables + len(general.domain.results) - 1}]")
+        return Name(f"numbers[{positions[leaf]}]") if isinstance(leaf, Node) else leaf
+
     if recorder.lineage.is_active:
         check = partial(_needs_eager_autograd, subgraph, pair, forced, report)
         writer.line(f"if {writer.constant(check)}(inputs): return None")
-    numbers = [*slots, *passed]
     if numbers or arithmetic:
-        used = {arg for node in arithmetic for arg in node.all_input_nodes}
-        known = {node: recorder.known[node] for node in used if node in recorder.known}
-        compute = to_function(Subgraph(subgraph.inputs, arithmetic, numbers), known=known)
+        used = {arg: None for node in arithmetic for arg in node.all_input_nodes}
+        given = [node for node in used if node in recorder.known and node not in subgraph.inputs]
+        compute = to_function(Subgraph([*subgraph.inputs, *given], arithmetic, numbers))
+        operands = [Name("*inputs"), *[map_leaves(refer, known[node]) for node in given]]
         # The arithmetic is pure, so an eager run raises the same error at its proper place.
-        writer.line(f"try: numbers = {writer.constant(compute)}(*inputs)")
+        writer.line(f"try: numbers = {writer.call(writer.constant(compute), operands, {})}")
         writer.line("except Exception: return None")
     for slot, kind in enumerate(slots.values()):
         writer.line(f"if type(numbers[{slot}]) is not {kind.__name__}: return None")
-    run = f"tensors = replay.run(inputs, {'numbers' if slots else '()'})"
+    run = f"tensors = replay(inputs, {'numbers' if slots else '()'})"
     if recorder.turns_grad_on and any(output.is_view for output in recorder.plan.outputs):
         # Autograd refuses differentiable writes to a view that was made without grad mode.
         run = f"with {writer.constant(torch.enable_grad)}(): {run}"
@@ -56,18 +78,10 @@ def harness(
         seal = writer.constant(private_torch.set_view_origin)
         writer.line(writer.call(seal, [Name(f"tensors[{index}]"), origin], {}))
     if pair is not None:
-        writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs)")
+        writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs, sizes)")
     for node in recorder.switches:
         writer.line(writer.call(writer.constant(node.target), node.args, node.kwargs))
-
-    positions = {node: at for at, node in enumerate(numbers)}
-
-    def refer(leaf: Any) -> Any:
-        if isinstance(leaf, Returned):
-            return Name(f"tensors[{leaf.index}]")
-        return Name(f"numbers[{positions[leaf]}]") if isinstance(leaf, Node) else leaf
-
-    writer.line(f"return {writer.expression(map_leaves(refer, tuple(recorder.template)))}")
+    writer.line(f"return {writer.expression(map_leaves(refer, tuple(template)))}")
     return writer.build()
 
 
@@ -77,7 +91,7 @@ def _needs_eager_autograd(
     if pair is not None and pair.culprits:
         reason = f"the backward of {call_name(subgraph.nodes[pair.culprits[0]])} cannot be replayed"
         raise Unreplayable(dict.fromkeys(pair.culprits, Refusal("gradient", reason)))
-    if pair is not None and pair.obstacle is not None and not forced:
+    if pair is not None and pair.obstacle and (not forced or pair.obstacle.code == "fixed-sizes"):
         raise Refused(*pair.obstacle)
     refusal = None if pair is None else pair.objection(inputs)
     if observer := private_torch.autograd_observer():

@@ -76,16 +76,4 @@ class LoweringBackend(RecordingBackend):
         roots = recorder.tape.living_roots(call.plan) if recorder.differentiable else None
         if roots is None or stored.run is None:
             return None
-        return stored.run(_Done(call.outputs(tensors, roots)), inputs)
-
-
-@dataclass
-class _Done:
-    """A replay whose kernels have run."""
-
-    outputs: tuple[Any, ...]
-    nbytes = 0
-    pools = ()
-
-    def run(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> tuple[Any, ...]:
-        return self.outputs
+        return stored.run(lambda *_: call.outputs(tensors, roots), inputs, ())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,25 +14,29 @@ from torch.fx import GraphModule, Node
 from sot import flags, native
 from sot.backends import advice, partition
 from sot.backends.cache import Cache, Sighting
+from sot.backends.families import Family, General
 from sot.backends.harness import harness
 from sot.collector import uncollected
 from sot.drivers import budget, export
-from sot.drivers.budget import Shelf, Stored, clock
+from sot.drivers.budget import Harness, Shelf, Stored, clock
 from sot.drivers.driver import Driver, Improvable
 from sot.flags import IrMode
 from sot.ir import modes
 from sot.ir.culprits import accuse_caller
 from sot.ir.modules import to_module
 from sot.ir.nodes import call_name
-from sot.ir.plan import Plan, Tally
+from sot.ir.plan import Plan, Tally, exact
 from sot.ir.subgraph import Run, Subgraph, to_function
 from sot.ops.calls import operations_in
 from sot.private_torch import Operator
 from sot.record import keys
+from sot.record.general.follower import Follower
+from sot.record.general.variables import INHERITED, Sample
 from sot.record.keys import Describe, Key
 from sot.record.lineage import edges_of
 from sot.record.pairs import Pair
 from sot.record.recorder import Recorder
+from sot.record.rerun import Rerun
 from sot.record.template import Template
 from sot.refusals import Refusal, Refused, Unreplayable, refusal_for, report
 from sot.report import Place, StrictModeError, counters, logger
@@ -123,6 +127,17 @@ class ReplayBackend(RecordingBackend):
         return self.choose(tensors)
 
 
+class _Recorded(NamedTuple):
+    """A call that has just been recorded."""
+
+    key: Key
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    recorder: Recorder
+    driver: Driver
+    static: list[bool]
+
+
 class Region:
     """A run of nodes, with a replay for each key that recurs.
 
@@ -148,9 +163,11 @@ class Region:
         self._describe: Describe | None = None
         self._in_python = backend.describer(keys.describe)
         self._needs_runtime: bool | None = None
-        self._pinned = bytes(len(subgraph.inputs))
+        self._pinned = bytes(INHERITED in node.meta for node in subgraph.inputs)
         """Marks the int inputs that are part of the key."""
-        self._cache = Cache(backend.forced)
+        self._cache = Cache(backend.forced, any(self._pinned))
+        self._solve: Any = None
+        self.misses = 0
         self._early = Shelf()
         """Replays under keys that Python described, from before the native runtime was loaded."""
         self._count = int(backend.replays_natively)
@@ -168,17 +185,23 @@ class Region:
             return self._eager(inputs)
         key = describe(inputs, self._pinned)
         stored = self._cache.shelf.get(key)
-        if stored is None and (stored := self._take_early(key, inputs)) is None:
-            return self._miss(key, inputs)
+        if stored is not None or (stored := self._take_early(key, inputs)) is not None:
+            run, sizes = stored.replay.run, stored.sizes
+            self._cache.calls += 1
+        else:
+            seen = self._cache.sight(key)
+            if (found := self._general(key, seen)) is None:
+                return self._miss(key, inputs, seen)
+            stored, run, sizes = found
         stored.used = next(clock)
-        self._cache.calls += 1
         try:
-            if stored.run is None:
-                outputs = stored.replay.run(inputs, ())
-            else:
-                outputs = stored.run(stored.replay, inputs)
+            outputs = run(inputs, ()) if stored.run is None else stored.run(run, inputs, sizes)
         except Refused as refused:
-            self._refuse(key, refused.refusal)
+            if sizes and refused.refusal.code in ("gradient", "fixed-sizes"):
+                self._cache.close(key[0])
+                self._note(refused.refusal)
+            else:
+                self._refuse(key, refused.refusal)
             outputs = None
         except Unreplayable as found:
             self._banned |= found.refusals
@@ -191,6 +214,37 @@ class Region:
             return self._eager(inputs)
         counters.replays += self._count
         return outputs
+
+    def _general(self, key: Key, seen: Sighting) -> tuple[Stored, Any, tuple[Any, ...]] | None:
+        """Find a general plan for these sizes: what holds it, what runs it, and its values."""
+        family = self._cache.families.get(key[0])
+        for general in family.plans if family is not None and seen.count > 0 else ():
+            if (sizes := self._solve(general.domain, key[1])) is None:
+                continue
+            stored: Any = self._cache.shelf.get((key[0], general))
+            if stored is None:  # it has been evicted
+                assert family is not None
+                family.plans = [other for other in family.plans if other is not general]
+                continue
+            if seen.count >= general.driver.calls_before_exact and self._cache.is_due(key, seen):
+                if own := self._make_exact(key, seen, general, replace(stored, sizes=sizes)):
+                    return own, own.replay.run, sizes
+            return stored, partial(stored.replay.run_at, sizes), sizes
+        return None
+
+    @uncollected
+    def _make_exact(self, key: Key, seen: Sighting, general: General, own: Stored) -> Stored | None:
+        if not (general.driver.available() and self._cache.make_room(seen)):
+            return None
+        plan = exact(general.plan, own.sizes)
+        if any(general.driver.objection(kernel, plan) for kernel in plan.kernels):
+            return None
+        try:
+            own.replay = general.driver.load(plan, general.static)
+        except (Refused, Unreplayable):
+            return None  # the general plan goes on serving it
+        self._cache.store(key, own)
+        return own
 
     def _eager(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if self._unplanned is None:
@@ -205,6 +259,7 @@ class Region:
         if runtime := native.runtime():
             self._early.update(self._cache.shelf)
             self._cache.clear()
+            self._solve = runtime.solve if self._backend.replays_natively else None
             self._describe = self._backend.describer(runtime.describe)
             return self._describe
         if self._needs_runtime is None:
@@ -228,13 +283,17 @@ class Region:
         self._cache.store(key, stored)
         return stored
 
-    def _miss(self, key: Key, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        seen, start = self._cache.sight(key), perf_counter()
-        is_due = self._cache.is_due(key, seen)
+    def _miss(self, key: Key, inputs: Sequence[Any], seen: Sighting) -> tuple[Any, ...]:
+        self.misses += 1
+        start, family = perf_counter(), None
+        if self._solve is not None and seen.count > 0 and type(key[1]) is bytes:
+            family = self._cache.family(key)
+            family = family if family.is_due(key, inputs, seen.count == 1) else None
+        is_due = self._cache.is_due(key, seen) or family is not None
         if is_due and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):
-                    outputs = self._record(key, inputs, driver)
+                    outputs = self._record(key, inputs, driver, family)
                     self._cache.cost = perf_counter() - start
                     return outputs
             finally:
@@ -264,7 +323,11 @@ class Region:
         return driver
 
     @uncollected
-    def _record(self, key: Key, inputs: Sequence[Any], driver: Driver) -> tuple[Any, ...]:
+    def _record(
+        self, key: Key, inputs: Sequence[Any], driver: Driver, family: Family | None
+    ) -> tuple[Any, ...]:
+        """With a family, the plan is to be general."""
+        samples = family and family.attempt(key, inputs, self._pinned)
         described = zip(self._subgraph.inputs, inputs, self._pinned, strict=True)
         varying = {
             node for node, value, pin in described if type(value) in (int, float) and not pin
@@ -278,11 +341,16 @@ class Region:
             self._split(recorder, outputs, refused | recorder.eager_views)
         elif recorder.differentiable and modes.ambient() != before:
             self._split(recorder, outputs, set(recorder.switches))  # a dry run would repeat them
-        elif recorder.slots.pinned:
-            self._pin(recorder.slots.pinned, inputs)
         else:
+            if recorder.slots.pinned:
+                self._pin(recorder.slots.pinned)
+            call = _Recorded(key, inputs, outputs, recorder, driver, self._static(inputs))
             try:
-                return self._keep(key, inputs, outputs, recorder, driver) or outputs
+                if samples and self._try_general(call, samples, before):
+                    return outputs
+                if not recorder.slots.pinned:
+                    return self._keep_exact(call) or outputs
+                self._cache.sight(self._key(inputs))  # those ints may never recur
             except StrictModeError:
                 raise
             except Exception as error:
@@ -317,46 +385,86 @@ class Region:
         )
         self._forget()
 
-    def _pin(self, nodes: set[Node], inputs: Sequence[Any]) -> None:
-        """Add ints to the key. They may never recur, so this call only counts as a sighting."""
+    def _pin(self, nodes: set[Node]) -> None:
+        """Add ints to the key."""
         marks = zip(self._subgraph.inputs, self._pinned, strict=True)
         self._pinned = bytes(pin or node in nodes for node, pin in marks)
         self._forget()
-        self._cache.sight(self._key(inputs))
 
-    def _keep(
-        self,
-        key: Key,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        recorder: Recorder,
-        driver: Driver,
-    ) -> tuple[Any, ...] | None:
-        static = [
-            bool(node.meta.get("static"))
-            for node, value in zip(self._subgraph.inputs, inputs, strict=True)
-            for _ in tensors_in(value)
-        ]
-        backend, plan, pair = self._backend, recorder.plan, None
-        if not (backend.ignores_cost or _pays(plan, static, driver, bool(recorder.differentiable))):
+    def _static(self, inputs: Sequence[Any]) -> list[bool]:
+        pairs = zip(self._subgraph.inputs, inputs, strict=True)
+        return [bool(node.meta.get("static")) for node, value in pairs for _ in tensors_in(value)]
+
+    def _pays(self, call: _Recorded) -> bool:
+        plan, is_pair = call.recorder.plan, call.recorder.differentiable
+        is_long_enough = not is_pair or plan.launches >= _FEWEST_KERNELS_FOR_A_PAIR
+        return self._backend.ignores_cost or is_long_enough and call.driver.pays(plan, call.static)
+
+    def _keep_exact(self, call: _Recorded) -> tuple[Any, ...] | None:
+        backend, plan, pair = self._backend, call.recorder.plan, None
+        if not self._pays(call):
             raise Refused("no-gain", "a replay would save less time than it costs")
-        if recorder.differentiable:
-            if (pair := self._pair(inputs, outputs, recorder, static)) is None:
+        if call.recorder.differentiable:
+            (dry := Rerun(call.recorder)).run(self._subgraph, call.inputs)
+            if (pair := self._pair(call, dry)) is None:
                 return None
             plan = pair.template.plan
-        plan = self._lowered(plan, static, driver)
-        replay = driver.load(plan, static)
-        note = partial(backend.report, place=self._subgraph.place)
-        stored = Stored(replay, harness(self._subgraph, recorder, pair, backend.ignores_cost, note))
-        replaced: tuple[Any, ...] | None = backend.introduce(stored, recorder, inputs)
-        if replay.nbytes > budget.limit():
-            raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
+        plan = self._lowered(plan, call.static, call.driver)
+        stored = Stored(call.driver.load(plan, call.static), self._harness(call, None, pair))
+        replaced: tuple[Any, ...] | None = backend.introduce(stored, call.recorder, call.inputs)
         if self._describe is None and backend.replays_natively:
-            stored.source = plan, static
-        weights = [t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)]
-        self._cache.clear_without(driver.core(weight).untyped_storage() for weight in weights)
-        self._cache.store(key, stored)
+            stored.source = plan, call.static
+        self._store(call, call.key, stored)
         return replaced
+
+    def _try_general(self, call: _Recorded, samples: list[Sample], modes_before: Any) -> bool:
+        try:
+            with modes.as_they_were(modes_before):
+                return self._pays(call) and self._keep_general(call, samples)
+        except Exception as error:
+            refusal = refusal_for(error)
+            self._note(refusal if refusal.code == "fault" else refusal._replace(code="fixed-sizes"))
+            return False
+
+    def _keep_general(self, call: _Recorded, samples: list[Sample]) -> bool:
+        dry, pair = Follower(call.recorder, samples), None
+        with dry.example as example:
+            if not dry.follow(self._subgraph, call.inputs, self._pinned):
+                return False
+            if call.recorder.differentiable and (pair := self._pair(call, dry)) is None:
+                return True
+            plan = dry.plan if pair is None else pair.template.plan
+            plan = decompose(plan, call.driver) if self._backend.ir_mode is IrMode.PRIM else plan
+            simplified = dry.finish(plan)
+        for asker in dict.fromkeys(example.pins.values()):
+            self._note(Refusal("fixed-sizes", f"{asker} needs exact sizes"))
+        if simplified is None:
+            return False
+        if pair is not None:
+            pair.template.try_out(example.values)
+        stored = Stored(call.driver.load_general(simplified), self._harness(call, dry, pair))
+        if not flags.SOT_TIERING.get() and isinstance(stored.replay, Improvable):
+            stored.replay.improve(call.recorder.slots.examples, example.values)
+        runtime: Any = native.runtime()
+        general = General(runtime.load_domain(dry.domain), simplified, call.static, call.driver)
+        if self._solve(general.domain, self._key(call.inputs)[1]) is None:
+            raise Refused("fixed-sizes", "a number is too large for a plan's formulas")
+        self._store(call, (call.key[0], general), stored)
+        family = self._cache.family(call.key)
+        family.plans = [general, *family.plans]
+        counters.general += 1
+        return True
+
+    def _harness(self, call: _Recorded, dry: Follower | None, pair: Pair | None) -> Harness | None:
+        note = partial(self._backend.report, place=self._subgraph.place)
+        return harness(self._subgraph, call.recorder, dry, pair, self._backend.ignores_cost, note)
+
+    def _store(self, call: _Recorded, key: Key, stored: Stored) -> None:
+        if stored.replay.nbytes > budget.limit():
+            raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
+        weights = [t for t in tensors_in(call.inputs) if isinstance(t, torch.nn.Parameter)]
+        self._cache.clear_without(call.driver.core(weight).untyped_storage() for weight in weights)
+        self._cache.store(key, stored)
 
     def _lowered(self, plan: Plan, static: Sequence[bool], driver: Driver) -> Plan:
         mode = self._backend.ir_mode
@@ -367,11 +475,10 @@ class Region:
             logger.debug("Graph in IR mode %s:\n%s", mode.name, text)
         return plan
 
-    def _pair(
-        self, inputs: Sequence[Any], outputs: Sequence[Any], recorder: Recorder, static: list[bool]
-    ) -> Pair | None:
+    def _pair(self, call: _Recorded, dry: Rerun) -> Pair | None:
         """Return None if the region has been split, because one of its outputs feeds another."""
-        template, edges = Template(self._subgraph, inputs, recorder), self._exposed_edges(outputs)
+        _, inputs, outputs, recorder, _, static = call
+        template, edges = Template(self._subgraph, dry), self._exposed_edges(outputs)
         exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
         if template.feeders(exposed, template.roots) and not template.is_spent:
             if not (cuts := recorder.lineage.cuts(edges, set(recorder.differentiable.values()))):
@@ -395,8 +502,3 @@ class Region:
 
     def _note(self, refusal: Refusal) -> None:
         self._backend.report(refusal, self._subgraph.place)
-
-
-def _pays(plan: Plan, static: Sequence[bool], driver: Driver, is_pair: bool) -> bool:
-    is_long_enough = not is_pair or plan.launches >= _FEWEST_KERNELS_FOR_A_PAIR
-    return is_long_enough and driver.pays(plan, static)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sot.codegen import images, moves, products
-from sot.codegen.loops import Loop, Memory, Unfusable
+from sot.codegen.loops import Loop, Memory, Unfusable, constant
 from sot.codegen.pointwise import assign, part
 from sot.codegen.terms import Builder, exp, row_max, row_sum, sigmoid, tanh, where
 from sot.codegen.work import Move, Product
 from sot.ir.plan import Kernel, View
-from sot.ir.sizes import hint, is_empty, pinned, require
+from sot.ir.sizes import exceeds, hint, is_empty, product, require
 
 Piece = Loop | Product | Move
 _MOST_SCORES = 1 << 16
@@ -34,20 +34,15 @@ def _floats(kernel: Kernel, memory: Memory, *names: str) -> list[View]:
     return views
 
 
-def _for_each_item(memory: Memory, *views: View) -> list[Piece]:
-    items = range(pinned(views[0].size[0]))
-    return [products.product(memory, *[part(view, 0, i, None) for view in views]) for i in items]
-
-
 def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     given, (output, logsumexp), dtype = kernel.arguments, kernel.results, torch.float32
     query, key, value = _floats(kernel, memory, "query", "key", "value")
     size = (*query.size[:3], key.size[2])
-    if hint(math.prod(size)) > _MOST_SCORES or hint(size[0]) > _MOST_STEPS:
+    if exceeds(product(size), _MOST_SCORES):
         raise Unfusable
     if not query.size[:2] == key.size[:2] == value.size[:2] or given.get("dropout_p") or not output:
         raise Unfusable
-    if given.get("is_causal") and require(size[3] > _KEYS_IN_A_BLOCK):
+    if given.get("is_causal") and any(require(n > _KEYS_IN_A_BLOCK) for n in size[2:]):
         raise Unfusable
     # Torch's backward kernel computes the scores again, and needs a logsumexp that rounds alike.
     if logsumexp and logsumexp.buffer in memory.used:
@@ -62,16 +57,17 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     factor = loop.read(query.size[3] ** -0.5 if scale is None else scale, dtype)
     score = loop.read(scores) * factor
     if given.get("is_causal"):
-        seen = torch.ones([*map(pinned, size[2:])], dtype=dtype, device=loop.device).tril()
-        score = where(loop.read(seen) != 0, score, -math.inf)
+        places = memory.view(torch.arange(_KEYS_IN_A_BLOCK, dtype=torch.int32, device=loop.device))
+        row = loop.read(View(places.buffer, (size[2], 1), (1, 0), 0))
+        score = where(loop.read(part(places, 0, 0, size[3])) <= row, score, -math.inf)
     if given.get("attn_mask") is not None:
         score += loop.read(given["attn_mask"], dtype)
     # A query that may see no key gets zeros.
     most = row_max(score)
     total = row_sum(power := exp(score - where(most == -math.inf, 0, most)))
     loop.store(weights, power * (1 / where(total == 0, 1, total)))
-    pieces += [*_for_each_item(memory, scores, query, keys), loop.finish()]
-    return pieces + _for_each_item(memory, output, weights, value)
+    pieces += [products.product(memory, scores, query, keys), loop.finish()]
+    return [*pieces, products.product(memory, output, weights, value)]
 
 
 def lstm_layer(kernel: Kernel, memory: Memory) -> list[Piece]:
@@ -82,13 +78,13 @@ def lstm_layer(kernel: Kernel, memory: Memory) -> list[Piece]:
     steps, batch, width = inputs.size[0], inputs.size[1], given["hidden_size"]
     if workspace or kernel.grad_mode or given["batch_sizes"] or not given["has_biases"]:
         raise Unfusable
-    if not (outputs and last_h and last_c) or hint(steps) > _MOST_STEPS or len(h.size) != 2:
+    if not (outputs and last_h and last_c) or constant(steps) > _MOST_STEPS or len(h.size) != 2:
         raise Unfusable
     gates = memory.temporary(inputs, (steps, batch, 4 * width))
     pieces: list[Piece] = [
         products.product(memory, gates, inputs, _transposed(input_weight), input_bias)
     ]
-    for step in range(pinned(steps))[:: -1 if given["reverse"] else 1]:
+    for step in range(constant(steps))[:: -1 if given["reverse"] else 1]:
         recurrent, new_c = (memory.temporary(inputs, (batch, n)) for n in (4 * width, width))
         pieces.append(products.product(memory, recurrent, h, _transposed(weight), bias))
         loop, h = Builder(memory, new_c), part(outputs, 0, step, None)
@@ -113,7 +109,7 @@ def embedding_backward(kernel: Kernel, memory: Memory) -> list[Piece]:
         raise Unfusable
     added = moves.along(kernel, memory, moves.ADD, target, 0, index, gradient)
     pieces: list[Piece] = [assign(memory, target, 0), added]
-    if given["padding_idx"] >= 0 and require(given["padding_idx"] < target.size[0]):
+    if require((given["padding_idx"] >= 0) & (given["padding_idx"] < target.size[0])):
         pieces.append(assign(memory, part(target, 0, given["padding_idx"], None), 0))
     return pieces
 

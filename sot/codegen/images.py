@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from sot.codegen.loops import Loop, Memory, Unfusable
+from sot.codegen.loops import Loop, Memory, Unfusable, constant
 from sot.codegen.rows import affine, row_centre
 from sot.codegen.terms import Builder, row_mean, sqrt, where
 from sot.ir.plan import Kernel, View
-from sot.ir.sizes import pinned, require
+from sot.ir.sizes import require
 
 _FLOAT = torch.float32
 _LARGEST_WINDOW = 9
@@ -101,9 +101,9 @@ def max_pool(kernel: Kernel, memory: Memory) -> list[Loop]:
         best, place = value, here
     assert best is not None and place is not None
     rows, columns = (
-        torch.arange(pinned(n), dtype=torch.int32, device=loop.device) for n in maxima.size[-2:]
+        torch.arange(constant(n), dtype=torch.int32, device=loop.device) for n in maxima.size[-2:]
     )
-    top, left = loop.read(rows[:, None] * (down * pinned(width))), loop.read(columns * across)
+    top, left = loop.read(rows[:, None] * (down * constant(width))), loop.read(columns * across)
     loop.store(maxima, best)
     loop.store(indices, place + top + left)
     return [loop.finish()]

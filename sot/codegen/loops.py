@@ -29,6 +29,13 @@ class Unfusable(Exception):
     """The kernel stays with torch."""
 
 
+def constant(size: Size) -> int:
+    """For unrolling, or for a table. Fusion never narrows a general plan to one size."""
+    if not isinstance(size, int):
+        raise Unfusable
+    return size
+
+
 class Value(NamedTuple):
     """One operation. Its arguments have its dtype, except in comparisons, casts and conditions."""
 

@@ -10,7 +10,7 @@ from sot.codegen.composites import Piece
 from sot.codegen.loops import Access, Loop, Memory, Unfusable
 from sot.codegen.pointwise import Arguments
 from sot.ir.plan import Kernel, Slot, View
-from sot.ir.sizes import hint
+from sot.ir.sizes import exceeds, hint
 from sot.ops import operator_name
 
 _FEW_ELEMENTS = 256
@@ -120,11 +120,11 @@ def _loops(memory: Memory, name: str, given: Arguments, targets: list[View | Non
 
 
 def _pays(loop: Loop) -> bool:
-    count = hint(loop.count)
-    if loop.row is not None and hint(loop.row) > _LONGEST_ROW:
+    if loop.row is not None and exceeds(loop.row, _LONGEST_ROW):
         return False
-    if count > _FEW_ELEMENTS and any(map(printer.calls_the_library, loop.body.values)):
+    if any(map(printer.calls_the_library, loop.body.values)) and exceeds(loop.count, _FEW_ELEMENTS):
         return False
-    if count > _CACHED_ELEMENTS and any(hint(access.step) > _NEAR for access in loop.operands):
+    is_scattered = any(hint(access.step) > _NEAR for access in loop.operands)
+    if is_scattered and exceeds(loop.count, _CACHED_ELEMENTS):
         return False
-    return not (loop.adds and count > _ONE_THREAD and torch.get_num_threads() > 1)
+    return not (loop.adds and torch.get_num_threads() > 1 and exceeds(loop.count, _ONE_THREAD))

@@ -1,6 +1,5 @@
 """Describe small gathers and scatters for `csrc/moves.h`."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from sot.codegen.loops import Memory, Unfusable
 from sot.codegen.work import Move
 from sot.ir.plan import Kernel, View
-from sot.ir.sizes import Size, hint, is_empty, require
+from sot.ir.sizes import Size, exceeds, is_empty, product, require
 from sot.ops import operator_name
 
 GATHER, SCATTER, ADD = range(3)
@@ -80,7 +79,7 @@ def _move(
         raise Unfusable
     if table.buffer in (dense.buffer, index.buffer):
         raise Unfusable
-    if is_empty(size) or hint(math.prod(size)) > _MOST_ELEMENTS:
+    if is_empty(size) or exceeds(product(size), _MOST_ELEMENTS):
         raise Unfusable
     indexed = View(table.buffer, size, place, table.offset)
     views = [dense, indexed, index] if kind == GATHER else [indexed, dense, index]

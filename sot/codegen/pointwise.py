@@ -9,8 +9,10 @@ import torch
 from sot.codegen import terms
 from sot.codegen.loops import COMPARISONS, Loop, Memory, Transcendental, Unfusable
 from sot.codegen.terms import Builder, Term, binary, maximum, minimum, sigmoid, sqrt, unary, where
+from sot.ir import views
+from sot.ir.expressions import Expr, kind_of
 from sot.ir.plan import Slot, View
-from sot.ir.sizes import Size, is_empty, pinned
+from sot.ir.sizes import Size, is_empty
 from sot.ops import names
 
 Arguments = dict[str, Any]
@@ -145,8 +147,8 @@ def _variant(name: str, given: Arguments) -> str:
         return "clamp_min" if "min" in given else "clamp_max"
     if given.pop("approximate", "none") != "none":
         name = f"{name} tanh"
-    if name == "pow" and isinstance(exponent := given["exponent"], int | float | Slot):
-        if isinstance(exponent, Slot):
+    if name == "pow" and isinstance(exponent := given["exponent"], int | float | Slot | Expr):
+        if isinstance(exponent, Slot | Expr):
             raise Unfusable  # torch picks its formula by the exponent's value
         if exponent in (0, 1, 2, 3, 0.5, -0.5, -1, -2):
             name = f"pow {given.pop('exponent') + 0:g}"
@@ -166,7 +168,7 @@ def _computing_type(name: str, memory: Memory, given: Arguments, target: View) -
         else:
             number = memory.numbers[operand.slot] if isinstance(operand, Slot) else operand
             kinds = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
-            rank, dtype = 2, kinds.get(type(number), torch.complex128)
+            rank, dtype = 2, kinds.get(kind_of(number), torch.complex128)
         known = ranks[rank]
         ranks[rank] = (
             dtype if known in (None, dtype) else torch.promote_types(known or dtype, dtype)
@@ -199,14 +201,14 @@ def fill(name: str, memory: Memory, given: Arguments, target: View) -> list[Loop
     return [assign(memory, target, given[source] if isinstance(source, str) else source)]
 
 
-def part(view: View, dim: int, start: Size, length: Size | None, step: int = 1) -> View:
+def part(view: View, dim: int, start: Size, length: Size | None) -> View:
     """A slice of one dimension, or with no length, the selection of one index."""
     size, stride = list(view.size), list(view.stride)
     offset = view.offset + start * stride[dim]
     if length is None:
         del size[dim], stride[dim]
     else:
-        size[dim], stride[dim] = length, stride[dim] * step
+        size[dim] = length
     return View(view.buffer, tuple(size), tuple(stride), offset)
 
 
@@ -226,10 +228,9 @@ def embed(name: str, memory: Memory, given: Arguments, target: View) -> list[Loo
     """The gradient of a slice or of a selection: zeros, with the given gradient in one part."""
     dim = given["dim"]
     if name == "select_backward":
-        filled = part(target, dim, given["index"] % target.size[dim], None)
+        filled = views.select(target, dim, given["index"])
     else:
-        taken = range(pinned(target.size[dim]))[given["start"] : given["end"] : given["step"]]
-        filled = part(target, dim, taken.start, len(taken), taken.step)
+        filled = views.slice_(target, dim, given["start"], given["end"], given["step"])
     return [assign(memory, target, 0), assign(memory, filled, given["grad_output"])]
 
 

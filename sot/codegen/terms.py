@@ -8,12 +8,13 @@ import torch
 
 from sot.codegen import loops
 from sot.codegen.loops import Access, Loop, LoopBody, Memory, Opcode, Store, Unfusable, Value
+from sot.ir.expressions import kind_of
 from sot.ir.plan import Slot, View
 from sot.ir.sizes import Size, hint, require
 
 _INTEGERS = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 _DTYPES = {torch.float32, torch.float64, torch.bool, *_INTEGERS}
-_EXACT_IN_DOUBLE = 2**53
+_EXACT_IN_DOUBLE, _LARGEST_FLOAT = 2**53, torch.finfo(torch.float32).max
 
 
 def _apply(op: Opcode, *operands: "Term | float") -> "Term":
@@ -156,18 +157,24 @@ class Builder:
         """Numbers travel as doubles, and torch has its own rules for those that do not fit."""
         varies = isinstance(operand, Slot)
         number = self._memory.numbers[operand.slot] if varies else operand
-        if type(number) is float:
-            return dtype.is_floating_point
-        if not isinstance(number, Size):
+        if kind_of(number) is float:
+            return dtype.is_floating_point and (
+                type(number) is float or _within(number, _LARGEST_FLOAT)
+            )
+        if kind_of(number) not in (int, bool):
             return False
         if dtype.is_floating_point or dtype == torch.int64:
-            return varies or require(abs(number) <= _EXACT_IN_DOUBLE)
+            return varies or _within(number, _EXACT_IN_DOUBLE)
         if varies or dtype not in _DTYPES:
             return False
         if dtype == torch.bool:
             return number in (0, 1)
         limits = torch.iinfo(dtype)
         return require(number >= limits.min) and require(number <= limits.max)
+
+
+def _within(number: Any, limit: float) -> bool:
+    return require((-limit < number) & (number < limit))
 
 
 def broadcast_strides(view: View) -> list[Size]:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sot import private_torch
 from sot.ir.plan import Kernel, Slot, View
-from sot.ir.sizes import Size
+from sot.ir.sizes import Claim, Size
 
 
 @dataclass(slots=True)
@@ -45,9 +44,12 @@ class Product:
     buffers: list[int]
     offsets: list[Size]
     sizes: list[Size]
-    """The batch, the rows, the columns and the depth."""
+    """Two of the batch, then the rows, the columns and the depth."""
     strides: list[Size]
-    """Three for each operand, in elements: along the batch, the rows and the columns."""
+    """Four for each operand, in elements: along the batch, the rows and the columns."""
+    pays: Claim = True
+    kernel: Kernel | None = None
+    """What runs in its place at sizes where it does not pay."""
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class Move:
     """A gather or a scatter. The operands are the target, the source and the int64 indices."""
 
     kernel: Kernel
+    """What raises the error, when an index is out of range."""
     buffers: list[int]
     offsets: list[Size]
     sizes: list[Size]
@@ -68,13 +71,6 @@ class Move:
     """The bytes that each unit of an index stands for."""
     wraps: bool
     """Whether negative indices count from the end."""
-
-    @property
-    def original(self) -> Boxed:
-        """What raises the error, when an index is out of range."""
-        return Boxed(
-            *private_torch.qualified_name(self.kernel.op), self.kernel.arguments, [], False
-        )
 
 
 Work = Kernel | Launch | Product | Move

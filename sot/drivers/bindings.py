@@ -40,7 +40,8 @@ class Part(NamedTuple):
         whole = tensors[self.position]
         if (view := self.view) is None:
             return whole
-        return whole.as_strided(view.size, view.stride, whole.storage_offset() + view.offset)
+        size, stride, offset = view.layout
+        return whole.as_strided(size, stride, whole.storage_offset() + offset)
 
 
 class Bindings:
@@ -92,10 +93,7 @@ class Bindings:
     def stand_ins(self, memory: Tensors) -> dict[int, torch.Tensor]:
         """By input position: where to copy it, given the memory of each of `copied_buffers`."""
         flat = dict(zip(self.copied_buffers, memory, strict=True))
-        return {
-            at: flat[v.buffer].as_strided(v.size, v.stride, v.offset)
-            for at, v in self.copied.items()
-        }
+        return {at: flat[v.buffer].as_strided(*v.layout) for at, v in self.copied.items()}
 
     def objection(self, tensors: Tensors) -> Refusal | None:
         """Alignment steers kernel choice, and a copy would hide writes from overlapping inputs."""

@@ -19,14 +19,20 @@ SIGHTINGS_TO_EVICT = 16
 
 clock = itertools.count()
 
+Outputs = tuple[Any, ...] | None
+Harness = Callable[[Callable[..., Outputs], Sequence[Any], tuple[Any, ...]], Outputs]
+"""It takes a replay's `run`, the inputs, and the values that a general plan's domain gave."""
+
 
 @dataclass(slots=True)
 class Stored:
     replay: LoadedPlan
-    run: Callable[[LoadedPlan, Sequence[Any]], tuple[Any, ...] | None] | None = None
+    run: Harness | None = None
     """What calls the replay, if it needs help."""
     source: tuple[Plan, list[bool]] | None = None
     """What the replay was loaded from, while the native runtime may still arrive."""
+    sizes: tuple[Any, ...] = ()
+    """If it is a general plan made exact: the values that it was made for."""
     used: int = field(default_factory=clock.__next__)
 
 

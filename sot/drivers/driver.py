@@ -26,15 +26,25 @@ class LoadedPlan(Protocol):
         """Return the plan's outputs, or None, with nothing done, if this call must run eagerly."""
 
 
+class GeneralReplay(LoadedPlan, Protocol):
+    def run_at(
+        self, sizes: Sequence[Any], inputs: Sequence[Any], scalars: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        """`sizes` starts with the values of the plan's variables."""
+
+
 @runtime_checkable
 class Improvable(Protocol):
     """A replay that has a later tier."""
 
-    def improve(self, scalars: Sequence[Any]) -> None:
+    def improve(self, scalars: Sequence[Any], sizes: Sequence[Any] = ()) -> object:
         """Take a step towards that tier, or with SOT_TIERING off go all the way."""
 
 
 class Driver(Target):
+    calls_before_exact = 64
+    """How often a general plan must serve one size before that gets a replay of its own."""
+
     def available(self) -> bool:
         """Whether this thread may record now."""
         return True
@@ -45,6 +55,9 @@ class Driver(Target):
 
     def load(self, plan: Plan, static: Sequence[bool]) -> LoadedPlan:
         """`static` tells, for each input tensor, whether its address is likely to stay."""
+        raise NotImplementedError
+
+    def load_general(self, plan: Plan) -> GeneralReplay:
         raise NotImplementedError
 
 

@@ -84,7 +84,7 @@ class Export:
         from torch.fx.passes.shape_prop import TensorMetadata  # slow to import
 
         dtype = self._plan.buffers[view.buffer].dtype
-        facts: Any = torch.Size(view.size), dtype, False, view.stride, None, False, {}
+        facts: Any = torch.Size(view.layout[0]), dtype, False, view.stride, None, False, {}
         node.meta.update(view=view, tensor_meta=TensorMetadata(*facts))
         return node
 

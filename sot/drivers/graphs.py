@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from sot import private_torch
+from sot import native, private_torch
 from sot.drivers import budget, device_numbers, graph_rules
 from sot.drivers.bindings import (
     BYTES_PER_LAUNCH,
@@ -23,7 +23,8 @@ from sot.drivers.bindings import (
     Tensors,
     read_inputs,
 )
-from sot.drivers.driver import Driver, LoadedPlan, foreign_device
+from sot.drivers.driver import Driver, GeneralReplay, LoadedPlan, foreign_device
+from sot.drivers.native_replay import NativeReplay
 from sot.drivers.pools import Pool, is_in_a_pool
 from sot.drivers.python_replay import footprint, output_function
 from sot.ir.plan import Buffer, Kernel, Plan
@@ -102,6 +103,8 @@ class GraphDevice(Protocol):
 class GraphDriver(Driver):
     device: GraphDevice
 
+    calls_before_exact = 2
+
     def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
         return foreign_device(kernel, plan, self.device.owns) or graph_rules.objection(kernel, plan)
 
@@ -122,6 +125,12 @@ class GraphDriver(Driver):
             raise Refused("device", "an output lies on another device")
         replay = GraphReplay(self.device, plan, static)
         self.device.finish()  # the plan's constants come from the caller's stream
+        return replay
+
+    def load_general(self, plan: Plan) -> GeneralReplay:
+        """Its kernels are launched one by one, from native code."""
+        replay = NativeReplay(native.runtime(), plan, is_fused=False)
+        self.device.finish()
         return replay
 
 

@@ -84,4 +84,4 @@ def _as_recorded(result: torch.Tensor, root: View) -> torch.Tensor:
     """A compiler may choose other strides, but the caller gets eager's."""
     if result.stride() == root.stride and not result.storage_offset():
         return result
-    return result.new_empty_strided(root.size, root.stride).copy_(result)
+    return result.new_empty_strided(*root.layout[:2]).copy_(result)

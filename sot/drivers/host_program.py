@@ -9,8 +9,9 @@ import torch
 
 from sot import private_torch
 from sot.codegen.work import Boxed, Launch, Move, Product, Work, touched
+from sot.ir.formulas import Formulas
 from sot.ir.plan import Buffer, Kernel, Plan, View
-from sot.ir.sizes import hint, is_empty
+from sot.ir.sizes import known, product
 from sot.ops import names, operator_name
 from sot.ops.kernels import FILL_OUT, facts_of
 from sot.private_torch import Operator
@@ -26,7 +27,9 @@ _ARITHMETIC = names("add sub mul div add_ sub_ mul_ div_")
 
 @dataclass(slots=True)
 class ProgramStep:
-    call: Boxed | Launch | Product | Move
+    direct: Launch | Product | Move | None
+    boxed: Boxed | None
+    """It runs if there is no direct call, or if that declines."""
     born: list[int]
     """The buffers that need memory before the call."""
     dead: list[int]
@@ -41,11 +44,10 @@ class NativeProgram:
     """The memory of the buffers that stand for constants."""
     written: list[int]
     steps: list[ProgramStep] = field(default_factory=list)
-
-    @property
-    def nbytes(self) -> list[int]:
-        """The sizes for which loading places the buffers."""
-        return [hint(buffer.nbytes) for buffer in self.buffers]
+    first_effect: int = 0
+    """The first step that writes an input or draws a random number."""
+    formulas: Formulas = field(default_factory=Formulas)
+    """It starts with the conditions that this program adds to the plan's."""
 
 
 def lower(
@@ -63,15 +65,19 @@ def lower(
     kept = present | plan.bases.keys()
     for index, (item, used) in enumerate(zip(work, uses, strict=True)):
         dead = [buffer for buffer in used if last[buffer] == index and buffer not in kept]
-        if not isinstance(item, Kernel):
-            call: Boxed | Launch | Product | Move = item
-        elif (call := _boxed(item, plan, dead)).adopted:
+        direct, boxed = None if isinstance(item, Kernel) else item, None
+        if isinstance(item, Kernel) and (boxed := _boxed(item, plan, dead)).adopted:
             present.update(view.buffer for view in item.results if view)
+        elif isinstance(item, Product) and item.kernel is not None:
+            boxed = _boxed(item.kernel, plan, dead)
+        elif isinstance(item, Move):
+            boxed = _as_it_is(item.kernel, [])
         born = [buffer for buffer in used if buffer not in present]
         present.update(born)
-        program.steps.append(ProgramStep(call, born, dead))
+        program.steps.append(ProgramStep(direct, boxed, born, dead))
     if empty := plan.bases.keys() - present:  # fusion has no loop for a result without elements
         program.steps[0].born += empty
+    program.first_effect = _first_effect(work, plan)
     return program
 
 
@@ -79,10 +85,30 @@ def as_recorded(plan: Plan) -> NativeProgram:
     """Lower a plan so that each kernel allocates its own results, on whichever device."""
     program = NativeProgram(plan, plan.buffers, {}, sorted(plan.written()))
     for kernel, dead in zip(plan.kernels, plan.deaths(), strict=True):
-        name, adopted = private_torch.qualified_name(kernel.op), _living(kernel, set(dead))
-        call = Boxed(*name, kernel.arguments, adopted, kernel.grad_mode)
-        program.steps.append(ProgramStep(call, [], dead))
+        boxed = _as_it_is(kernel, _living(kernel, set(dead)))
+        program.steps.append(ProgramStep(None, boxed, [], dead))
+    program.first_effect = _first_effect(plan.kernels, plan)
     return program
+
+
+def written_by(item: Work) -> list[int]:
+    if isinstance(item, Kernel | Move):
+        return [view.buffer for view in (item if isinstance(item, Kernel) else item.kernel).writes]
+    return item.written if isinstance(item, Launch) else []
+
+
+def _first_effect(work: Sequence[Work], plan: Plan) -> int:
+    outer = plan.written()
+    for step, item in enumerate(work):
+        is_random = isinstance(item, Kernel) and facts_of(item.op).is_random
+        if is_random or not outer.isdisjoint(written_by(item)):
+            return step
+    return len(work)
+
+
+def _as_it_is(kernel: Kernel, adopted: list[View | None]) -> Boxed:
+    name = private_torch.qualified_name(kernel.op)
+    return Boxed(*name, kernel.arguments, adopted, kernel.grad_mode)
 
 
 def _boxed(kernel: Kernel, plan: Plan, dead: list[int]) -> Boxed:
@@ -100,7 +126,7 @@ def _with_target(
 ) -> tuple[Operator, dict[str, Any], View | None]:
     """Rewrite a kernel to fill a given buffer, if it can."""
     target = kernel.results[0] if len(kernel.results) == 1 else None
-    if target is not None and not is_empty(target.size):
+    if target is not None and not known(product(target.size) == 0):
         if kernel.op in _COPIES:
             return _aten.copy_.default, {"self": target, "src": arguments["self"]}, target
         if out := _out_variant(kernel.op):

@@ -12,7 +12,9 @@ from sot.codegen.work import Launch, Work
 from sot.collector import uncollected
 from sot.drivers import host_program
 from sot.drivers.host_program import NativeProgram
-from sot.ir.plan import Kernel, Plan
+from sot.ir.formulas import Formulas
+from sot.ir.plan import Kernel, Plan, Tally
+from sot.ir.sizes import Example
 from sot.report import counters
 from sot.rewrites import passes
 
@@ -21,48 +23,61 @@ HOT = 16
 
 
 class _Prepared(NamedTuple):
-    plan: Plan
+    program: NativeProgram
     work: Sequence[Work]
-    memory: Memory
     codes: set[str]
 
 
 class Upgrade:
     """A plan on its way to a faster program. Each replay polls it, from any thread."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, tally: Tally | None = None, patience: int = HOT) -> None:
+        self._plan, self._tally, self._patience = plan, tally or plan.tally, patience
         self._prepared: _Prepared | None = None
 
-    def poll(self, numbers: Sequence[Any]) -> tuple[NativeProgram, Sequence[Work]] | None:
+    def successor(self) -> "Upgrade":
+        """For the sizes of a general plan that this one's program does not serve."""
+        return Upgrade(
+            self._plan, Tally(), HOT if self._tally is self._plan.tally else 2 * self._patience
+        )
+
+    def poll(
+        self, numbers: Sequence[Any], sizes: Sequence[Any] = ()
+    ) -> tuple[NativeProgram, Sequence[Work]] | None:
         waits = not flags.SOT_TIERING.get()
         if self._prepared is None:
-            self._plan.tally.replays += 1
-            if self._plan.tally.replays <= HOT and not waits:
+            self._tally.replays += 1
+            if self._tally.replays <= self._patience and not waits:
                 return None
-        plan, work, memory, codes = self._prepared or self.prepare(numbers)
+        program, work, codes = self._prepared or self.prepare(numbers, sizes)
         if waits:
             library.shared.settle()
         library.shared.poll()
         addresses = library.shared.addresses
         if not all(code in addresses for code in codes):
-            return (host_program.lower(plan), plan.kernels) if library.shared.failed else None
+            if not library.shared.failed:
+                return None
+            return host_program.lower(program.plan), program.plan.kernels
         for item in work:
             if isinstance(item, Launch):
                 item.address = addresses[item.code]
         counters.fused += any(not isinstance(item, Kernel) for item in work)
-        return host_program.lower(plan, work, memory.buffers, memory.constants), work
+        return program, work
 
     @uncollected
-    def prepare(self, numbers: Sequence[Any]) -> _Prepared:
+    def prepare(self, numbers: Sequence[Any], sizes: Sequence[Any] = ()) -> _Prepared:
         """Run the passes, and ask for the loops."""
-        plan = passes.simplify(self._plan)
-        memory = Memory(plan, numbers)
-        work: Sequence[Work] = plan.kernels
-        # The moment of the switch depends on the compiler, and fusion changes the last bits.
-        if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
-            work = launches.fuse(plan, memory)
-        codes = {item.code for item in work if isinstance(item, Launch)}
-        library.shared.request(codes)
-        prepared = self._prepared = _Prepared(plan, work, memory, codes)
+        with Example(sizes[: self._plan.variables]) as example:
+            plan = passes.simplify(self._plan)
+            memory = Memory(plan, numbers)
+            work: Sequence[Work] = plan.kernels
+            # The moment of the switch depends on the compiler, and fusion changes the last bits.
+            if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
+                work = launches.fuse(plan, memory)
+            codes = {item.code for item in work if isinstance(item, Launch)}
+            library.shared.request(codes)
+            library.shared.poll()
+            program = host_program.lower(plan, work, memory.buffers, memory.constants)
+        program.formulas = Formulas(example.conditions)
+        prepared = self._prepared = _Prepared(program, work, codes)
         return prepared

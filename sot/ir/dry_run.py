@@ -33,8 +33,11 @@ class DryRun(Interceptor):
     def is_finished(self) -> bool:
         return not self._script
 
+    def expects(self, op: Operator) -> bool:
+        return bool(self._script) and op is self._script[-1][0]
+
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._script or op is not self._script[-1][0]:
+        if not self.expects(op):
             if self._passed is None or op in self._passed:
                 return op(*args, **kwargs)
             raise Refused("gradient", f"{op} came in a dry run, but not in the recording")

@@ -1,18 +1,20 @@
 """A plan: the ATen kernels that one run of a subgraph called, against numbered buffers.
 
-Sizes, dtypes and casts are fixed. No view operator is a kernel, since each operand states its own
-layout. Every driver replays a plan, so a pass over plans serves them all.
+Dtypes and casts are fixed, and so are sizes, unless the plan is general. No view operator is a
+kernel, since each operand states its own layout. Every driver replays a plan, so a pass over plans
+serves them all.
 """
 
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 from operator import mul
 from typing import Any
 
 import torch
 
 from sot import private_torch
-from sot.ir.sizes import Size, is_empty
+from sot.ir.expressions import Expr
+from sot.ir.sizes import Example, Size, hint, is_empty
 from sot.ops import operator_name
 from sot.ops.calls import operations_in
 from sot.private_torch import Operator
@@ -28,6 +30,15 @@ class View:
     size: tuple[Size, ...]
     stride: tuple[Size, ...]
     offset: Size
+
+    @property
+    def layout(self) -> tuple[Any, Any, Any]:
+        """The arguments of `as_strided`, for a view that is fixed."""
+        return self.size, self.stride, self.offset
+
+    @property
+    def is_fixed(self) -> bool:
+        return Expr not in map(type, (*self.size, *self.stride, self.offset))
 
     @property
     def end(self) -> Size:
@@ -125,6 +136,8 @@ class Plan:
     places: list[Place | None] = field(default_factory=list)
     """For each node of the recorded subgraph."""
     tally: Tally = field(default_factory=Tally)
+    variables: int = 0
+    """How many its sizes are expressions in. With any, the plan is general."""
 
     @property
     def place(self) -> Place | None:
@@ -160,6 +173,43 @@ class Plan:
             if self.buffers[buffer].input is None and buffer not in self.bases:
                 dead[index].append(buffer)
         return dead
+
+
+def map_sizes(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to the expressions in a plan, in any of its parts, or in a list of them."""
+    views: dict[View, View] = {}
+
+    def change(part: Any) -> Any:
+        kind = type(part)
+        if kind is View:
+            if (found := views.get(part)) is None:
+                size, stride = tuple(map(change, part.size)), tuple(map(change, part.stride))
+                found = views[part] = View(part.buffer, size, stride, change(part.offset))
+            return found
+        if kind in (list, tuple):
+            return kind(map(change, part))
+        if kind is dict:
+            return {name: change(item) for name, item in part.items()}
+        if kind in _SIZED_FIELDS:
+            changed = {name: change(getattr(part, name)) for name in _SIZED_FIELDS[kind]}
+            return replace(part, **changed)
+        return function(part) if kind is Expr else part
+
+    return change(value)
+
+
+_SIZED_FIELDS: dict[type, tuple[str, ...]] = {
+    Buffer: ("length", "root"),
+    Kernel: ("arguments", "results", "writes"),
+    Output: ("view",),
+    Plan: ("buffers", "inputs", "kernels", "outputs", "bases"),
+}
+
+
+def exact(plan: Plan, values: Sequence[int]) -> Plan:
+    """A general plan at these values of its variables."""
+    with Example(values[: plan.variables]):
+        return replace(map_sizes(hint, plan), variables=0)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

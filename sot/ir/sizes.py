@@ -1,37 +1,109 @@
-"""Sizes, strides and offsets, and the three ways to ask about them.
+"""Sizes, strides and offsets, and the ways to ask about them.
 
-A plan is valid wherever its conditions hold, so each question says what its answer is used for.
-Sizes are plain integers, for which all three are exact. Comparing or hashing whole views and
-accesses needs none of them: as with `known`, only a match may be relied on.
+In a general plan they are expressions. A plan is valid wherever its conditions hold, so each
+question says what its answer is used for. Comparing or hashing whole views and accesses needs none
+of them: as with `known`, only a match may be relied on.
 """
 
 import math
-from collections.abc import Iterable
-from typing import TypeAlias
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeAlias
 
-Size: TypeAlias = int
+from sot.ir.expressions import Expr, evaluate, negation, variable
+
+Size: TypeAlias = int | Expr
+Claim: TypeAlias = bool | Expr
+
+_SLACK = 4
+"""How far a size may stray beyond a threshold before a choice that rests on it is made again."""
 
 
-def known(claim: bool) -> bool:
+class _Current(threading.local):
+    example: "Example"
+
+
+_current = _Current()
+
+
+class Example:
+    """One call's values of the variables. Inside `with`, they answer this thread's questions."""
+
+    def __init__(self, values: Sequence[int] = ()) -> None:
+        self.conditions: dict[Expr, None] = {}
+        """The claims that the answers so far rest on."""
+        self.pins: dict[Expr, str] = {}
+        """The sizes whose exact value was needed, and by what."""
+        self.asker = ""
+        self.values: list[int] = []
+        self.memo: dict[Expr, Any] = {}
+        self._outer: Any = None
+        for value in values:
+            self.add_variable(value)
+
+    def add_variable(self, value: int) -> Expr:
+        new = variable(len(self.values))
+        self.values.append(value)
+        self.memo[new] = value
+        return new
+
+    def assume(self, claim: Claim) -> None:
+        if isinstance(claim, Expr) and claim.op == "and_":
+            for part in claim.args:
+                self.assume(part)
+        elif isinstance(claim, Expr):
+            self.conditions[claim] = None
+
+    def __enter__(self) -> Self:
+        self._outer, _current.example = vars(_current).get("example"), self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _current.example, self._outer = self._outer, None
+
+
+def known(claim: Claim) -> bool:
     """Whether the claim is certain without a condition. False must be a safe answer."""
-    return claim
+    return claim is True
 
 
-def require(claim: bool) -> bool:
+def require(claim: Claim) -> bool:
     """Whether the claim holds. The answer, either way, becomes a condition of the plan."""
-    return claim
+    if not isinstance(claim, Expr):
+        return claim
+    example = _current.example
+    answer: bool = evaluate(claim, example.memo)
+    example.assume(claim if answer else negation(claim))
+    return answer
 
 
-def hint(size: Size) -> int:
-    """An estimate, for thresholds and orders on which only speed depends."""
-    return size
+def hint(size: Any) -> Any:
+    """The value in the present example, for orders and guesses on which only speed depends."""
+    return evaluate(size, _current.example.memo) if type(size) is Expr else size
+
+
+def exceeds(size: Size, limit: int) -> bool:
+    """A threshold on which only speed depends. The plan holds while it is roughly right."""
+    answer: bool = hint(size) > limit
+    require(size * _SLACK > limit if answer else size <= limit * _SLACK)
+    return answer
 
 
 def is_empty(sizes: Iterable[Size]) -> bool:
-    return require(math.prod(sizes) == 0)
+    return require(product(sizes) == 0)
 
 
-def pinned(size: Size) -> int:
-    """The exact value, for unrolling or for making a constant. The plan then holds for no other."""
-    require(size == hint(size))
-    return hint(size)
+def product(sizes: Iterable[Any]) -> Size:
+    found: Size = math.prod(sizes)
+    return found
+
+
+def pinned(size: Any) -> Any:
+    """The exact value, for unrolling or for a kernel with no rule. The plan holds for no other."""
+    if type(size) is not Expr:
+        return size
+    if size.kind is bool:
+        return require(size)
+    require(size == (value := hint(size)))
+    _current.example.pins.setdefault(size, _current.example.asker)
+    return value

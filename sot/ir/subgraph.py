@@ -71,30 +71,21 @@ def last_uses(steps: Sequence[Stage], kept: Sequence[Node]) -> list[list[Node]]:
 def to_function(
     subgraph: Subgraph,
     steps: Sequence[Stage] | None = None,
-    known: Mapping[Node, Any] | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
-    """Return a function of the inputs that runs `steps` (by default the nodes), freeing as it goes.
-
-    Nodes in `known` are replaced by their values.
-    """
+    """A function of the inputs that runs `steps` (by default the nodes), freeing as it goes."""
     steps = subgraph.nodes if steps is None else steps
-    constants = known or {}
-
-    def refer(node: Node) -> Any:
-        return constants[node] if node in constants else _variable(node)
-
     writer = FunctionWriter("graph", map(_variable, subgraph.inputs))
     for step, dead in zip(steps, last_uses(steps, subgraph.results()), strict=True):
         if isinstance(step, Node):
-            text = f"{_variable(step)} = {_call(writer, step, refer)}"
+            text = f"{_variable(step)} = {_call(writer, step)}"
         else:
             part, callee = step
-            call = writer.call(writer.constant(callee), map(refer, part.inputs), {})
+            call = writer.call(writer.constant(callee), map(_variable, part.inputs), {})
             text = f"[{', '.join(map(_variable, part.outputs))}] = {call}"
-        if freed := [_variable(node) for node in dead if node not in constants]:
+        if freed := [_variable(node) for node in dead]:
             text += f"; del {', '.join(freed)}"
         writer.line(text, step if isinstance(step, Node) else None)
-    writer.line(f"return {writer.expression(map_arg(tuple(subgraph.outputs), refer))}")
+    writer.line(f"return {writer.expression(map_arg(tuple(subgraph.outputs), _variable))}")
     return writer.build()
 
 
@@ -127,8 +118,8 @@ def _variable(node: Node) -> Name:
     return Name(f"v_{node.name}")
 
 
-def _call(writer: FunctionWriter, node: Node, refer: Callable[[Node], Any]) -> str:
-    args, kwargs = map_arg(node.args, refer), map_arg(node.kwargs, refer)
+def _call(writer: FunctionWriter, node: Node) -> str:
+    args, kwargs = map_arg(node.args, _variable), map_arg(node.kwargs, _variable)
     if node.op == "call_function":
         callee = writer.constant(node.target)
     elif node.op == "call_method":

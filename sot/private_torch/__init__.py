@@ -52,6 +52,11 @@ def parameters(op: Operator) -> list[Any]:
     return op._schema.arguments
 
 
+@cache
+def defaults(op: Operator) -> dict[str, Any]:
+    return {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
+
+
 def result_types(op: Operator) -> list[str]:
     return [str(result.type) for result in op._schema.returns]
 
@@ -76,6 +81,7 @@ def entry_point(op: Operator) -> Callable[..., Any]:
 
 # Tensors
 
+no_torch_function = _C._disabled_torch_function_impl
 storage_identity = _C._storage_address
 shares_storage = _C._is_alias_of
 can_share_data = torch._has_compatible_shallow_copy_type
@@ -96,9 +102,11 @@ def owns_storage(tensor: torch.Tensor) -> bool:
     return _C._storage_Use_Count(storage._cdata) == 2
 
 
-def tensor_kind(tensor: torch.Tensor) -> int:
-    """One number for layout, lazy conjugation, being a wrapper or an inference tensor, and more."""
-    return _C._dispatch_keys(tensor).raw_repr()
+def empty_shell(cls: type, size: Any, stride: Any, offset: Any, dtype: Any, device: Any) -> Any:
+    """A tensor of this class with no memory. Its sizes may be symbolic."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, size, stride, offset, dtype=dtype, device=device, storage_size=0
+    )
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,7 +142,6 @@ def generator_identity(generator: torch.Generator) -> int:
 current_backward: Callable[[], int] = _C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 backward_reaches_all: Callable[[], bool] = torch.autograd._is_checkpoint_valid
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
 is_profiling = _C._autograd._profiler_enabled
 
 
@@ -390,13 +397,6 @@ def reads_tensors_rightly(implementation: Callable[[torch.Tensor], int]) -> bool
 
 
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
-
-
-def fake_mode() -> AbstractContextManager[Any]:
-    """Inside, new tensors have no values, and an operator that needs them raises."""
-    from torch._subclasses import FakeTensorMode  # slow to use
-
-    return FakeTensorMode(allow_fallback_kernels=False)
 
 
 @contextmanager

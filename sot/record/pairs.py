@@ -18,16 +18,21 @@ from torch.fx import Graph
 
 from sot import private_torch
 from sot.ir.culprits import acquit
+from sot.ir.expressions import variable
 from sot.ir.nodes import TRUSTED
+from sot.ir.plan import map_sizes
+from sot.ir.sizes import Example, hint
 from sot.ir.subgraph import Subgraph
 from sot.record import routes, sharing
+from sot.record.general.variables import INHERITED
+from sot.record.rerun import Saved
 from sot.record.routes import End
-from sot.record.template import Saved, Template, pull
+from sot.record.template import Template, pull
 from sot.refusals import Refusal, Refused
 from sot.report import Place
 from sot.trees import leaves
 
-_MOST_PATTERNS = 16
+_MOST_PATTERNS = _MOST_MISSES = 16
 _FREED = (
     "An earlier pass has freed the tensors needed to go backward through the graph a second time. "
     "Give that pass retain_graph=True."
@@ -39,6 +44,8 @@ class Runner(Protocol):
     """A region, which records and replays the graph that it was made for."""
 
     refused_in: int | None
+    misses: int
+    """The calls that it had no plan for."""
 
     @property
     def is_split(self) -> bool: ...
@@ -57,16 +64,19 @@ class _Backward:
     leaves: set[int]
     """Which of its gradients go to leaves."""
     entangled: set[int] | None = None
-    """The gradients that need memory of their own, once a first pass has shown them."""
+    """The gradients that need memory of their own, as passes without a plan have shown."""
+    calls: int = 0
 
-    def gradients(self, *tensors: Tensor) -> Sequence[Tensor | None]:
+    def gradients(self, *inputs: Any) -> Sequence[Tensor | None]:
+        region, self.calls = self.region, self.calls + 1
+        misses = region and region.misses
         try:
-            (found,) = self.run(*tensors)
+            (found,) = self.run(*inputs)
         except BaseException as error:
             acquit(error)
             raise
-        if self.entangled is None:
-            self.entangled = sharing.entangled(found, self.leaves)
+        if self.entangled is None or region is None or region.misses != misses:
+            self.entangled = sharing.entangled(found, self.leaves).union(self.entangled or ())
         if not self.entangled:
             return tuple(found)
         return [sharing.apart(g) if at in self.entangled else g for at, g in enumerate(found)]
@@ -145,12 +155,13 @@ class Pair:
     def note(self, positions: Sequence[int], gradients: Sequence[Tensor | None]) -> None:
         """Called with the gradients that a backward pass has found for these inputs."""
 
-    def attach(self, results: tuple[Any, ...], inputs: Sequence[Any]) -> list[Any]:
+    def attach(self, results: tuple[Any, ...], inputs: Sequence[Any], sizes: Indices) -> list[Any]:
         """Turn what the forward plan returned into outputs with a history."""
         if not torch.is_grad_enabled():  # the graph turns it on inside
             with torch.enable_grad():
-                return self.attach(results, inputs)
-        outputs, call = list(results[: self._count]), _Call(self, results[self._count :])
+                return self.attach(results, inputs, sizes)
+        outputs = list(results[: self._count])
+        call = _Call(self, results[self._count :], sizes[: self.template.plan.variables])
         flat = leaves(inputs) if self._is_nested else inputs
         tokens = []
         for group, places, noted in self._rears:
@@ -176,9 +187,14 @@ class Pair:
                 self._backwards[given, wanted] = found
         return found
 
-    def learn(self, region: Runner) -> None:
-        """Take note of a backward that could not be recorded."""
-        if region.refused_in is None:
+    def learn(self, backward: _Backward) -> None:
+        """Take note if a backward could not be recorded, or serves too few sizes."""
+        if (region := backward.region) is None:
+            return
+        if not region.is_split:
+            if self.template.plan.variables and 2 * region.misses > _MOST_MISSES + backward.calls:
+                self.obstacle = Refusal("fixed-sizes", "the backward pass needs exact sizes")
+        elif region.refused_in is None:
             self.obstacle = Refusal("gradient", "the backward pass cannot be replayed")
         else:
             self.culprits = self.template.nodes_like(region.refused_in)
@@ -190,22 +206,31 @@ class Pair:
         pulled: set[Saved] = set()
         to_leaves = {at for at, position in enumerate(wanted) if position in self._leaves}
 
-        def backward(*tensors: Tensor) -> tuple[Tensor | None, ...]:
+        plan, kept = self.template.plan, self.template.kept
+
+        def backward(*inputs: Any) -> tuple[Tensor | None, ...]:
             def fetch(saved: Saved) -> Tensor:
                 pulled.add(saved)
-                return saved.within(tensors[len(roots) + saved.index])
+                return saved.within(inputs[len(roots) + saved.index])
 
-            return pull(roots, tensors[: len(roots)], targets, fetch)
+            sizes = [size for size in inputs[len(roots) + len(kept) :] if type(size) is int]
+            return pull(roots, inputs[: len(roots)], targets, fetch, sizes)
 
-        def run(*tensors: Tensor) -> tuple[Any, ...]:
-            return (backward(*tensors),)
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            return (backward(*inputs),)
 
         if len(self._backwards) >= _MOST_PATTERNS:
             return _Backward(run, pulled, None, to_leaves)
         graph, static = Graph(), [*[False] * len(given), *self._static]
+        static += [False] * plan.variables
         placeholders = [graph.placeholder(f"input_{at}") for at in range(len(static))]
         for placeholder, stays in zip(placeholders, static, strict=True):
             placeholder.meta["static"] = stays
+        if plan.variables:
+            views = [output.view for output in (*[plan.outputs[at] for at in given], *kept)]
+            known = [*views, *map(variable, range(plan.variables))]
+            for placeholder, inherited in zip(placeholders, known, strict=True):
+                placeholder.meta[INHERITED] = inherited
         node = graph.call_function(backward, tuple(placeholders))
         node.meta.update({"place": self._place, TRUSTED: True})
         region = self._make_region(Subgraph(placeholders, [node], [node]))
@@ -231,10 +256,10 @@ class _Pass:
 class _Call:
     """What one forward leaves for its backward passes. On a GPU, holding `kept` is the lease."""
 
-    __slots__ = ("anchors", "freed", "kept", "open", "pair", "passes", "spent", "versions")
+    __slots__ = ("anchors", "freed", "kept", "open", "pair", "passes", "sizes", "spent", "versions")
 
-    def __init__(self, pair: Pair, kept: tuple[Tensor, ...]) -> None:
-        self.pair, self.kept = pair, kept
+    def __init__(self, pair: Pair, kept: tuple[Tensor, ...], sizes: Indices) -> None:
+        self.pair, self.kept, self.sizes = pair, kept, sizes
         self.versions = private_torch.versions(kept, pair.watched)
         self.anchors = _anchors(kept, pair.template)
         self.open = set(pair.template.roots)
@@ -267,7 +292,8 @@ class _Call:
         found = list(self.kept)
         for index, old, new in zip(template.anchored, self.anchors, now, strict=True):
             if old != new:
-                view = template.kept[index].view
+                with Example(self.sizes):
+                    view = map_sizes(hint, template.kept[index].view)
                 buffer = template.plan.buffers[view.buffer]
                 empty = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
                 found[index] = empty.set_(*old, view.size, view.stride)
@@ -300,12 +326,13 @@ class _Call:
         is_intact = len(kept) == len(template.kept)
         if is_intact and private_torch.versions(kept, pair.watched) == self.versions:
             backward = pair.backward(given, wanted)
-            found, pulled = backward.gradients(*seeds, *operands), backward.pulled
-            if backward.region is not None and backward.region.is_split:
-                pair.learn(backward.region)
+            found, pulled = backward.gradients(*seeds, *operands, *self.sizes), backward.pulled
+            pair.learn(backward)
         else:
             pulled = set()
-            found = pull(roots, seeds, targets, partial(self.fetch, kept, operands, pulled))
+            found = pull(
+                roots, seeds, targets, partial(self.fetch, kept, operands, pulled), self.sizes
+            )
         pair.note(wanted, found)
         state.deposit(wanted, found)
         if private_torch.backward_keeps_graph():
@@ -331,8 +358,9 @@ class _Call:
         if saved.is_watched:
             then = self.versions[self.pair.watched.index(saved.index)]
             if (now := private_torch.version(kept[saved.index])) != then:
+                shape = list(map(hint, saved.view.size))
                 raise RuntimeError(
-                    f"A tensor of shape {list(saved.view.size)} that the backward pass needs has "
+                    f"A tensor of shape {shape} that the backward pass needs has "
                     f"been modified by an inplace operation: it went from version {then} to {now}."
                 )
         pulled.add(saved)
@@ -466,7 +494,9 @@ class _Order:
         self.call.spend(roots, targets)
         seeds = [seed.detach().requires_grad_(seed.requires_grad) for seed in cotangents]
         fetch = partial(self.call.fetch, self.kept, self.operands, set())
-        found: list[Any] = list(pull(roots, seeds, targets, fetch)) if targets else []
+        found: list[Any] = (
+            list(pull(roots, seeds, targets, fetch, self.call.sizes)) if targets else []
+        )
         tracked = [at for at, g in enumerate(found) if g is not None and g.requires_grad]
         if tracked and torch.is_grad_enabled():
             gradients = [found[at] for at in tracked]

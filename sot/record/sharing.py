@@ -10,16 +10,18 @@ from typing import Any
 
 from torch import Tensor
 
-from sot.ir.plan import View, is_plain, layout_of
+from sot.ir.plan import is_plain, layout_of
 
 
 def entangled(gradients: Sequence[Tensor | None], leaves: Container[int]) -> set[int]:
     """The positions of those that overlap another tensor, or go to a leaf and elsewhere too."""
-    by_storage: dict[Any, dict[int, View]] = {}
+    by_storage: dict[Any, dict[int, Any]] = {}
+    uses: Counter[int] = Counter()
     for gradient in gradients:
         if gradient is not None and is_plain(gradient):
             views = by_storage.setdefault(gradient.untyped_storage(), {})
             views[id(gradient)] = layout_of(gradient, 0)
+            uses[id(gradient)] += 1
     found: set[int] = set()
     for views in by_storage.values():
         reach, furthest = 0, 0
@@ -28,9 +30,6 @@ def entangled(gradients: Sequence[Tensor | None], leaves: Container[int]) -> set
                 found |= {name, furthest}
             if view.end > reach:
                 reach, furthest = view.end, name
-    uses = Counter(
-        id(gradient) for gradient in gradients if gradient is not None and is_plain(gradient)
-    )
     names = enumerate(map(id, gradients))
     return {at for at, name in names if name in found or (uses[name] > 1 and at in leaves)}
 

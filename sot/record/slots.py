@@ -47,6 +47,9 @@ class Slots:
         """What each slot held in the recorded call."""
         return [self._values[number] for number in self.kinds]
 
+    def value_of(self, node: Node) -> Any:
+        return self._values[node]
+
     def used_by(self, node: Node) -> list[Node]:
         return [arg for arg in node.all_input_nodes if arg in self.origins] if self.origins else []
 

@@ -45,6 +45,8 @@ class Tape(private_torch.Interceptor):
         """The sequence number of the autograd node in whose backward a call was last refused."""
         self.script: list[tuple[Operator, Any]] = []
         """Each call that became a kernel, with its result in terms of views and operands."""
+        self.called: list[Kernel] = []
+        """The kernel of each of those calls."""
         self.passed: set[Operator] = set()
         """The operators of all other calls, which touch no values."""
         self.unread: set[Any] = set()
@@ -76,7 +78,7 @@ class Tape(private_torch.Interceptor):
                 return None
             buffer = plan.buffers[index]
             empty = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
-            roots.append(empty.set_(storages[index], 0, buffer.root.size, buffer.root.stride))
+            roots.append(empty.set_(storages[index], 0, *buffer.root.layout[:2]))
         return roots
 
     def view(self, tensor: torch.Tensor) -> View:
@@ -139,6 +141,7 @@ class Tape(private_torch.Interceptor):
                         self._separate(result) if facts.name in kernels.RETURN_PARTS else result
                     )
                     self._write_script(op, kernel, given, result)
+                    self.called.append(kernel)
                 else:
                     self._pass(op, args, kwargs, result)
             except Exception as error:

@@ -1,15 +1,15 @@
-"""A template: eager's autograd graph for one key, with a reference for each saved tensor.
+"""A template: eager's autograd graph for one plan, with a reference for each saved tensor.
 
-It is made by a dry run, in which kernels only allocate. It holds no tensor, so it serves every call
-with that key: given a call's saved tensors, torch's own nodes compute any gradient, to any order.
+It is made by a dry run. It holds no tensor, so it serves every call of its plan: given a call's
+saved tensors, torch's own nodes compute any gradient, to any order. In a general plan's template
+those nodes hold symbols, which take the call's values on their way to the kernels.
 """
 
-import threading
-import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,52 +18,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from sot import private_torch
-from sot.ir.dry_run import DryRun
-from sot.ir.plan import Output, Plan, View, is_plain, layout_of
-from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
+from sot.ir.plan import Output, Plan, map_sizes
+from sot.ir.sizes import Example, hint
+from sot.ir.subgraph import Subgraph
 from sot.record import routes
-from sot.record.recorder import Recorder, Returned, call_watched, is_unpacking, recording_modes
-from sot.record.slots import as_tensor_operand
+from sot.record.general.symbols import Concrete, StandIn
+from sot.record.rerun import Rerun, Saved, pulling, unpack
 from sot.record.target import Target
 from sot.refusals import Refused
-from sot.trees import leaves, map_leaves, tensors_in
-
-_pulling = threading.local()
-
-
-@dataclass(eq=False)
-class Saved:
-    """One tensor that an autograd node saved."""
-
-    view: View
-    version: int
-    dry: Tensor | None
-    """The tensor itself, during the dry run."""
-    name: int
-    """The id of what autograd was given."""
-    target: Target
-    label: Any
-    index: int = -1
-    """Which of a call's kept tensors has its memory."""
-    shift: int = 0
-    """How far its first element lies from that tensor's."""
-    is_watched: bool = False
-    """Whether it shares that tensor's version counter, and the program can advance it."""
-    is_original: bool = False
-    """Whether it is that very tensor. Only then does it follow an assignment to `.data`."""
-
-    def within(self, kept: Tensor) -> Tensor:
-        if self.is_original:
-            return kept.detach()
-        core, view = self.target.core(kept), self.view
-        window = core.as_strided(view.size, view.stride, core.storage_offset() + self.shift)
-        return self.target.wrap(window, self.label)
-
-
-def _unpack(saved: Saved | Tensor) -> Tensor:
-    if isinstance(saved, Tensor):
-        return saved
-    return _pulling.fetch(saved) if saved.dry is None else saved.dry
 
 
 def pull(
@@ -71,112 +33,43 @@ def pull(
     cotangents: Sequence[Tensor],
     targets: Sequence[Any],
     fetch: Callable[[Saved], Tensor],
+    sizes: Sequence[int],
 ) -> tuple[Tensor | None, ...]:
     """Differentiate in a template. With grad mode on, the gradients extend the template's graph.
 
-    What arrives at a target from `Template.fence` goes no further.
+    What arrives at a target from `Template.fence` goes no further. `sizes` are the values of a
+    general template's variables, unless this is itself a dry run.
     """
-    outer = vars(_pulling).copy()
-    _pulling.fetch, _pulling.stops = fetch, [t for t in targets if isinstance(t, GradientEdge)]
+    outer = vars(pulling).copy()
+    pulling.fetch, pulling.stops = fetch, [t for t in targets if isinstance(t, GradientEdge)]
+    example, numbers = (Example(sizes), Concrete()) if sizes else (nullcontext(), nullcontext())
     try:
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), example, numbers:
             return private_torch.differentiate(roots, cotangents, targets)
     finally:
-        _pulling.fetch, _pulling.stops = outer.get("fetch"), outer.get("stops")
+        pulling.fetch, pulling.stops = outer.get("fetch"), outer.get("stops")
 
 
 def _stop(number: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     """A hook on the autograd node with this sequence number."""
-    stops = [e.output_nr for e in _pulling.stops if private_torch.sequence_number(e.node) == number]
+    stops = [e.output_nr for e in pulling.stops if private_torch.sequence_number(e.node) == number]
     return tuple([None if at in stops else gradient for at, gradient in enumerate(gradients)])
 
 
-class _Rehearsal(DryRun):
-    """Follows a tape's script. Views are real, and a kernel's results are uninitialised."""
-
-    def __init__(self, recorder: Recorder, inputs: Sequence[Tensor]) -> None:
-        super().__init__(
-            recorder.tape.script, {torch.ops.aten.detach.default, *recorder.tape.passed}
-        )
-        self.saved: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
-        self.count = 0
-        self.starts: list[int] = []
-        """For each node, the sequence number of the first autograd node that it could make."""
-        self._plan, self._target = recorder.plan, recorder.target
-        self._factors, self._unread = recorder.slots.factors, recorder.tape.unread
-        self._storages: weakref.WeakKeyDictionary[Any, tuple[int, int]]
-        self._storages = weakref.WeakKeyDictionary()
-        for tensor, view in zip(map(self._target.core, inputs), self._plan.inputs, strict=True):
-            assert view is not None
-            start = int(tensor.storage_offset()) - view.offset
-            self._storages[tensor.untyped_storage()] = view.buffer, start
-
-    def realise(self, view: Any) -> Any:
-        if not isinstance(view, View):
-            return view
-        buffer = self._plan.buffers[view.buffer]
-        made = torch.empty_strided(view.size, view.stride, dtype=buffer.dtype, device=buffer.device)
-        self._storages[made.untyped_storage()] = view.buffer, 0
-        return made
-
-    def pack(self, tensor: Tensor) -> Saved | Tensor:
-        core, label = self._target.core(tensor), self._target.label(tensor)
-        if self._unread and core.untyped_storage() in self._unread:
-            return tensor
-        known = self._storages.get(core.untyped_storage()) if is_plain(core) else None
-        if known is None or core.dtype != self._plan.buffers[known[0]].dtype:
-            raise Refused("gradient", "autograd saves a tensor that no kernel of the graph made")
-        view, version = layout_of(core, *known), private_torch.version(tensor)
-        saved = Saved(view, version, tensor.detach(), id(tensor), self._target, label)
-        self.saved[self.count] = saved
-        self.count += 1
-        return saved
-
-    def run(self, subgraph: Subgraph, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        values, nodes = dict(zip(subgraph.inputs, inputs, strict=True)), subgraph.nodes
-        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
-        with recording_modes(), hooks:
-            for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
-                args, kwargs = arguments_of(node, values)
-                self.starts.append(private_torch.next_sequence_number())
-                if node in self._factors:
-                    with self:
-                        args = as_tensor_operand(args)
-                if is_unpacking(node, args):
-                    values[node] = call_node(node, args, kwargs)
-                else:
-                    values[node] = call_watched(self._target, self, node, args, kwargs)[0]
-                for finished in dead:
-                    del values[finished]
-        if not self.is_finished:
-            raise Refused("gradient", "a dry run called fewer kernels than the recording")
-        return substitute(tuple(subgraph.outputs), values)
-
-
 class Template:
-    """`plan` is the recorder's, with the tensors that a call must keep as further outputs."""
+    """`plan` is the dry run's, with the tensors that a call must keep as further outputs."""
 
-    def __init__(self, subgraph: Subgraph, inputs: Sequence[Any], recorder: Recorder) -> None:
-        given, target = tensors_in(inputs), recorder.target
-        own = _stand_ins(given, target)
-        dry_inputs = map_leaves(lambda v: own[id(v)][1] if id(v) in own else v, list(inputs))
-        dry = _Rehearsal(recorder, tensors_in(dry_inputs))
-        try:
-            results = dry.run(subgraph, dry_inputs)
-        finally:
-            torch.clear_autocast_cache()
-        pairs = zip(leaves(recorder.template), leaves(results), strict=True)
-        outputs = {mark.index: value for mark, value in pairs if isinstance(mark, Returned)}
+    def __init__(self, subgraph: Subgraph, dry: Rerun) -> None:
+        recorder, outputs, target = dry.recorder, dry.outputs, dry.recorder.target
         self.roots = {
             index: GradientEdge(tensor.grad_fn, tensor.output_nr)
             for index, tensor in sorted(outputs.items())
             if index in recorder.differentiable
         }
         """By the index of each differentiable output."""
-        positions = {id(tensor): at for at, tensor in enumerate(given) if tensor.requires_grad}
-        self.sources = {at: own[name][0] for name, at in positions.items()}
+        self.sources = dry.sources
         """By the position of each differentiable input: the leaf that stands for it."""
-        self.plan = replace(recorder.plan, outputs=[], bases=dict(recorder.plan.bases), lent=set())
+        self.plan = replace(dry.plan, outputs=[], bases=dict(dry.plan.bases), lent=set())
         self.kept: list[Output] = []
         self.anchored: list[int] = []
         """The kept tensors that the program may hold, and whose present memory a backward reads."""
@@ -185,11 +78,12 @@ class Template:
         self.saved = list(dry.saved.values())
         self.is_spent = bool(dry.count and not self.saved)
         """Whether a backward pass in the graph has freed all that was saved."""
-        self._place_saved(recorder.plan, tensors_in(dry_inputs), outputs, target)
+        self._place_saved(dry.plan, dry.inputs, outputs, target)
         self._watched_views = {saved.view for saved in self.saved if saved.is_watched}
-        self.plan.outputs = [*recorder.plan.outputs, *self.kept]
+        self.plan.outputs = [*dry.plan.outputs, *self.kept]
         for leaf in map(target.core, self.sources.values()):
-            leaf.data = leaf.new_empty_strided(leaf.shape, (0,) * leaf.ndim)
+            if type(leaf) is not StandIn:
+                leaf.data = leaf.new_empty_strided(leaf.shape, (0,) * leaf.ndim)
 
     def _place_saved(
         self, plan: Plan, inputs: list[Tensor], outputs: dict[int, Tensor], target: Target
@@ -198,7 +92,7 @@ class Template:
         names = Counter({id(t): plan.input_view(at).buffer for at, t in enumerate(inputs)}.values())
         aliased = {buffer for buffer in plan.written() if names[buffer] > 1}
         if any(
-            saved.view.buffer in aliased or private_torch.version(_unpack(saved)) != saved.version
+            saved.view.buffer in aliased or private_torch.version(unpack(saved)) != saved.version
             for saved in self.saved
         ):
             raise Refused("gradient", "the graph changes a tensor that its backward pass needs")
@@ -215,7 +109,7 @@ class Template:
         for saved in self.saved:
             buffer = saved.view.buffer
             if buffer in visible:
-                sharing = [o for o, t in visible[buffer] if _share_version(t, _unpack(saved))]
+                sharing = [o for o, t in visible[buffer] if _share_version(t, unpack(saved))]
                 same = [
                     o for o, t in visible[buffer] if (id(t), o.view) == (saved.name, saved.view)
                 ]
@@ -233,6 +127,21 @@ class Template:
             for (holder, is_original), index in indices.items()
             if holder.view.buffer in visible and not is_original and holder.label is None
         ]
+
+    def try_out(self, sizes: Sequence[int]) -> None:
+        """Raise now, and not in the program's backward pass, if a derivative rejects symbols."""
+
+        def zeros(view: Any) -> Tensor:
+            buffer, view = self.plan.buffers[view.buffer], map_sizes(hint, view)
+            memory = torch.zeros(view.end, dtype=buffer.dtype, device=buffer.device)
+            return memory.as_strided(*view.layout)
+
+        if self.is_spent:
+            return
+        with Example(sizes), torch.no_grad(), private_torch.autocast_off():
+            seeds = [zeros(self.plan.outputs[index].view) for index in self.roots]
+            ends = [*self.roots.values()], seeds, [*self.sources.values()]
+            pull(*ends, lambda saved: zeros(saved.view), sizes)
 
     def is_saved(self, output: int) -> bool:
         return self.plan.outputs[output].view in self._watched_views
@@ -267,25 +176,6 @@ class Template:
         """Those of `outputs` that these other outputs depend on."""
         edges = routes.edges_below([self.roots[index] for index in of])
         return [index for index in outputs if routes.edge_of(self.roots[index]) in edges]
-
-
-def _stand_ins(tensors: list[Tensor], target: Target) -> dict[int, tuple[Tensor, Tensor]]:
-    """By id: a leaf on the same memory with its own version counter, and what the graph gets."""
-    found = {}
-    for tensor in tensors:
-        leaf = given = (
-            tensor
-            if tensor.is_inference()
-            else target.wrap(target.core(tensor).data, target.label(tensor))
-        )
-        if tensor.requires_grad:
-            leaf.requires_grad_()
-            # Autocast caches the casts of leaves alone.
-            if private_torch.base_of(tensor) is not tensor or not tensor.is_leaf:
-                with torch.enable_grad():
-                    given = torch.ops.aten.alias(leaf)
-        found[id(tensor)] = leaf, given
-    return found
 
 
 def _share_version(tensor: Tensor, other: Tensor) -> bool:

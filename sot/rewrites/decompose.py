@@ -9,6 +9,7 @@ import torch
 from sot import private_torch
 from sot.ir.plan import Kernel, Plan, View
 from sot.ir.prims.registry import RULES
+from sot.ir.sizes import hint
 from sot.ops.kernels import positional
 from sot.record.tape import Tape
 from sot.record.target import Target
@@ -97,6 +98,8 @@ class _Decomposer:
             isinstance(v, (View, torch.memory_format, *_PLAIN)) for v in given
         ):
             return None
+        if not all(view.is_fixed for view in operands):
+            return None  # only real kernels show their results' strides
         buffers = [plan.buffers[view.buffer] for view in operands]
         if any(buffer.dtype.is_complex for buffer in buffers):
             return None
@@ -117,8 +120,8 @@ class _Decomposer:
             zeros = {}
             for view, layout in own.items():
                 buffer = plan.buffers[view.buffer]
-                memory = torch.zeros(layout.end, dtype=buffer.dtype, device=buffer.device)
-                zeros[view] = memory.as_strided(layout.size, layout.stride)
+                memory = torch.zeros(hint(layout.end), dtype=buffer.dtype, device=buffer.device)
+                zeros[view] = memory.as_strided(*layout.layout[:2])
             named = {k: map_leaves(lambda v: zeros.get(v, v), v) for k, v in call.arguments.items()}
             args, kwargs = positional(call.op, named)
             with (tape := Tape(self._target, list(zeros.values()), {})):

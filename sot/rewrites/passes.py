@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from sot import private_torch
+from sot.ir.expressions import Expr
 from sot.ir.plan import Kernel, Plan, Slot, View
-from sot.ir.sizes import Size, hint, known, pinned
+from sot.ir.sizes import Size, hint, known
 from sot.ops import operator_name
 from sot.ops.kernels import COPIES, DIVIDES, facts_of
 from sot.trees import leaves, map_leaves
@@ -36,10 +37,13 @@ class _Sweep:
         self._plan, self._index = plan, -1
         self._last_write = {v.buffer: i for i, k in enumerate(plan.kernels) for v in k.writes}
         self._versions: dict[int, int] = {}
-        self._moved: dict[int, tuple[int, int]] = {}
+        self._moved: dict[int, tuple[int, Size]] = {}
         """For a dropped buffer: the buffer that holds its values, and from which element on."""
         self._constants: dict[int, torch.Tensor] = {}
         self._constant_bytes = 0
+        views = [view for kernel in plan.kernels for view in kernel.operands() if plan.variables]
+        self._windowed = {view.buffer for view in views if not view.is_fixed}
+        """The buffers on which a view changes with the sizes, as no view of a constant can."""
         self._seen: dict[Hashable, list[View | None]] = {}
 
     def visit(self, kernel: Kernel) -> Kernel | None:
@@ -93,10 +97,13 @@ class _Sweep:
 
     def _fold(self, kernel: Kernel, given: list[Any], nbytes: Size) -> bool:
         """Run a kernel now, if it depends on no input."""
-        fits = hint(nbytes) <= min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
-        if not fits or any(isinstance(leaf, View | Slot) for leaf in given):
+        room = min(_LARGEST_CONSTANT, _MOST_CONSTANT_BYTES - self._constant_bytes)
+        if not isinstance(nbytes, int) or nbytes > room:
             return False
-        if not is_silent(kernel, self._plan):
+        if any(isinstance(leaf, View | Slot | Expr) for leaf in given):
+            return False
+        is_needed = any(view.buffer in self._windowed for view in kernel.results if view)
+        if is_needed or not is_silent(kernel, self._plan):
             return False
         with private_torch.kernels_only():
             results = leaves(private_torch.entry_point(kernel.op)(**kernel.arguments))
@@ -106,7 +113,7 @@ class _Sweep:
         ):
             return False
         self._constants.update((view.buffer, tensor) for view, tensor in pairs)
-        self._constant_bytes += pinned(nbytes)
+        self._constant_bytes += nbytes
         return True
 
     def _skip_copy(self, kernel: Kernel) -> bool:
@@ -151,7 +158,7 @@ def is_silent(kernel: Kernel, plan: Plan) -> bool:
     """Whether a kernel that ran once can never raise, warn or draw a random number."""
     if not facts_of(kernel.op).is_silent:
         return False
-    if any(type(value) is Slot for value in kernel.arguments.values()):
+    if any(type(value) in (Slot, Expr) for value in kernel.arguments.values()):
         return False  # a number may be out of range
     name, value = operator_name(kernel.op).rstrip("_"), kernel.arguments.get("value")
     dtypes = {plan.buffers[view.buffer].dtype for view in (*kernel.results, *kernel.writes) if view}

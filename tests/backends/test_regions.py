@@ -55,6 +55,7 @@ def test_a_forced_driver_reports_inputs_on_another_device(runtime):
     assert codes() == {"device"}
 
 
+@pytest.mark.usefixtures("exact_only")
 def test_keys_that_never_recur_are_never_recorded(auto, recordings):
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
     for length in range(5000):
@@ -62,6 +63,7 @@ def test_keys_that_never_recur_are_never_recorded(auto, recordings):
     assert not recordings and len(run.__self__._cache._sightings) <= 2048
 
 
+@pytest.mark.usefixtures("exact_only")
 def test_ints_that_never_recur_are_recorded_once(auto, recordings):
     run, x = auto(graph_of(lambda x, n: x[:n].sin().cos() + 1), []), torch.ones(100)
     for length in range(100):
@@ -69,6 +71,7 @@ def test_ints_that_never_recur_are_recorded_once(auto, recordings):
     assert len(recordings) == 1
 
 
+@pytest.mark.usefixtures("exact_only")
 def test_many_shapes_must_each_recur_more_often(auto, recordings):
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
     inputs = [torch.ones(length) for length in range(1, 21)]
@@ -254,6 +257,7 @@ def test_sizes_that_recur_by_chance_are_seldom_recorded(auto, recordings, monkey
     assert len(recordings) < 10  # of over a hundred sizes that have come four times
 
 
+@pytest.mark.usefixtures("exact_only")
 def test_a_cycle_over_fixed_sizes_is_recorded_whole(auto, recordings):
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])
     for turn in range(5 * 40):
@@ -261,6 +265,7 @@ def test_a_cycle_over_fixed_sizes_is_recorded_whole(auto, recordings):
     assert len(recordings) == 40 <= replays()
 
 
+@pytest.mark.usefixtures("exact_only")
 def test_a_rare_size_is_recorded_once_it_has_lost_what_that_costs(auto, recordings, monkeypatch):
     monkeypatch.setattr(regions, "perf_counter", itertools.count().__next__)
     run = auto(graph_of(lambda x: x.sin().cos() + 1), [])

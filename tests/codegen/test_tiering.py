@@ -53,7 +53,8 @@ def test_a_size_that_never_recurs_is_recorded():
     with sot.tiering_guard(False):
         for size in range(2, 12):
             run(torch.randn(size), 2)
-    assert sot.stats().fused == sot.stats().hits == 8
+    stats = sot.stats()
+    assert (stats.hits, stats.recordings, stats.general, stats.fused) == (8, 2, 1, 2)
 
 
 def test_passes_that_would_not_pay_are_fused():

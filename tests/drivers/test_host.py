@@ -33,7 +33,7 @@ def program_of(function, *inputs):
 
 def test_views_are_gone_and_kernels_fill_given_buffers():
     program = program_of(lambda x: x.t()[1:].unsqueeze(0).sin().view(-1, 4) + 1, torch.ones(4, 4))
-    assert [(s.call.name, s.call.overload) for s in program.steps] == [
+    assert [(s.boxed.name, s.boxed.overload) for s in program.steps] == [
         ("aten::sin", "out"),
         ("aten::add", "out"),
     ]
@@ -46,7 +46,7 @@ def test_a_chain_of_any_length_needs_two_buffers(runtime):
         return x
 
     program = program_of(chain, torch.ones(64))
-    assert runtime.place(runtime.load(program), program.nbytes) == 2 * 64 * 4
+    assert runtime.arena_bytes(runtime.load(program)) == 2 * 64 * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32, torch.complex64])

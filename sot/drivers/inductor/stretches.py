@@ -41,7 +41,7 @@ class Stretch:
     def example_inputs(self) -> list[torch.Tensor]:
         made = [(view, self.buffers[view.buffer]) for view in self.inputs]
         return [
-            torch.empty_strided(view.size, view.stride, dtype=b.dtype, device=b.device).zero_()
+            torch.empty_strided(*view.layout[:2], dtype=b.dtype, device=b.device).zero_()
             for view, b in made
         ]
 

@@ -55,7 +55,7 @@ class TieredReplay:
                 return self._race(rival, inputs, scalars)
         return self._replay.run(inputs, scalars)
 
-    def improve(self, scalars: Sequence[Any]) -> None:
+    def improve(self, scalars: Sequence[Any], sizes: Sequence[Any] = ()) -> None:
         """Wait for Inductor's code, which the next call then runs."""
         if self._job is None and not self.is_decided:
             self._advance()

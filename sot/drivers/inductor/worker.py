@@ -30,19 +30,19 @@ def window(flat: torch.Tensor, view: View) -> torch.Tensor:
     # See the buffer as a box with these strides, and take a part of each of its sides.
     strides = [flat.numel(), *(view.stride[dim] for dim in moving), 1]
     if 0 in view.size or any(map(operator.mod, strides, strides[1:])):
-        return flat.as_strided(view.size, view.stride, view.offset)
+        return flat.as_strided(*view.layout)
     sides = list(map(operator.floordiv, strides, strides[1:]))
     box = flat.view(sides)
-    for axis, size in enumerate([*(view.size[dim] for dim in moving), 1]):
+    for axis, size in enumerate([*(view.layout[0][dim] for dim in moving), 1]):
         first = view.offset // strides[axis + 1] % sides[axis]
         if first + size > sides[axis]:
-            return flat.as_strided(view.size, view.stride, view.offset)
+            return flat.as_strided(*view.layout)
         if size < sides[axis]:
             box = box.narrow(axis, first, size)
     box = box.squeeze(-1).permute([moving.index(dim) for dim in sorted(moving)])
     for dim in range(len(view.size)):
         box = box if dim in moving else box.unsqueeze(dim)
-    return box if box.shape == view.size else box.expand(view.size)
+    return box if box.shape == view.size else box.expand(view.layout[0])
 
 
 def interpret(stretch: Stretch, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -101,7 +101,7 @@ PyObject* capture(Program& program, PyObject* inputs, PyObject* numbers, PyObjec
   void* stream = PyLong_AsVoidPtr(args[2]);
   if (!others_come_to_rest(number(args[3]).toDouble())) Py_RETURN_NONE;
   Growth::watch(args[4]);
-  return program.run(inputs, numbers, [&](auto& steps) {
+  return program.run(inputs, numbers, Py_None, [&](auto& steps) {
     Warnings given_when_recording;
     c10::WarningUtils::WarningHandlerGuard handler(&given_when_recording);
     graph->capture_begin({pool.at(0), pool.at(1)}, kThreadLocalCapture);

@@ -19,23 +19,27 @@ struct Direct {
   std::optional<Move> move;  // with neither of the two, it is a product
   std::vector<int64_t> buffers, offsets, sizes, strides;
   std::vector<double> numbers;
-  int64_t divisible = kNo, rows = 1;
+  int64_t divisible = kNo, pays = true;
 
-  explicit Direct(PyObject* o)
-      : buffers(integers(field(o, "buffers"))), offsets(integers(field(o, "offsets"))),
-        sizes(integers(field(o, "sizes"))), strides(integers(field(o, "strides"))) {
-    if (PyObject_HasAttrString(o, "limit")) move.emplace(o);
+  Direct(PyObject* o, Formulas& formulas) : buffers(integers(field(o, "buffers"))) {
+    formulas.read(field(o, "offsets"), offsets);
+    formulas.read(field(o, "sizes"), sizes);
+    formulas.read(field(o, "strides"), strides);
+    if (PyObject_HasAttrString(o, "limit")) move.emplace(o, formulas);
+    if (PyObject_HasAttrString(o, "pays")) formulas.read(field(o, "pays"), pays);
     if (!PyObject_HasAttrString(o, "address")) return;
     loop = reinterpret_cast<Loop>(integer(field(o, "address")));
     TORCH_CHECK_VALUE(loop, "a loop has not been compiled");
     divisible = integer(field(o, "divisible"));
-    for (size_t d = 1; d < sizes.size(); d++) rows *= sizes[d];
   }
 
-  // Only a move can fail.
+  // Returns false, having done nothing, if torch's kernel must do the work or raise the error.
   bool run(char* const* data) const {
+    if (!pays) return false;
     if (move) return move->run(data, sizes, strides.data());
     const int64_t columns = sizes[0];
+    int64_t rows = 1;
+    for (size_t d = 1; d < sizes.size(); d++) rows *= sizes[d];
     const bool is_small = rows * columns <= 2 * kGrain;  // torch keeps these on one thread
     if (!loop) {
       multiply(data, buffers.size() == 4, sizes.data(), strides.data());

@@ -28,6 +28,19 @@ class KeyPart {
     bytes_.push_back(static_cast<char>(value));
   }
 
+  static void decode(PyObject* bytes, std::vector<int64_t>& values) {
+    TORCH_CHECK_TYPE(PyBytes_Check(bytes), "expected the sizes of a key");
+    values.clear();
+    uint64_t value = 0, shift = 0;
+    for (uint8_t byte : std::string_view(PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes))) {
+      value |= uint64_t(byte & 127) << shift % 64;
+      if (byte < 128) values.push_back(std::exchange(value, 0));
+      shift = byte < 128 ? 0 : shift + 7;
+    }
+  }
+
+  size_t length() const { return bytes_.size(); }
+
   void hold(PyObject* object) { objects_.push_back(object); }
 
   Ref finish() {
@@ -49,20 +62,20 @@ class KeyPart {
 class Key {
  public:
   void add_input(PyObject* value, bool pinned) {
-    if (PyFloat_CheckExact(value) || (PyLong_CheckExact(value) && !pinned)) {
-      put(kVarying, Py_TYPE(value));
-    } else {
-      add(value);
-    }
+    if (!PyFloat_CheckExact(value) && !PyLong_CheckExact(value)) return add(value);
+    put(kNumber, Py_TYPE(value));
+    if (pinned && PyLong_CheckExact(value)) pinned_.push_back(value);
   }
 
+  // The ints among the inputs come last, so pinning one changes nothing before them.
   PyObject* finish() {
+    for (PyObject* value : pinned_) add_size(value);
     add_modes();
     return PyTuple_Pack(2, structure_.finish().object, sizes_.finish().object);
   }
 
  private:
-  enum Tag { kVarying, kSequence, kObject, kOddTensor, kTensor, kTensorOfLastKind };
+  enum Tag { kNumber, kSequence, kObject, kOddTensor, kTensor, kTensorOfLastKind, kHugeSize };
   struct Seen {
     const c10::StorageImpl* storage;
     const c10::TensorImpl* tensor;
@@ -82,12 +95,21 @@ class Key {
     }
     // A region refuses other types, so their values do not matter.
     put(kObject, Py_TYPE(value));
-    if (PyLong_CheckExact(value)) return sizes_.hold(value);
+    if (PyLong_CheckExact(value)) return add_size(value);
     if (PyBool_Check(value) || PyUnicode_CheckExact(value) ||
         THPDtype_Check(value) || THPDevice_Check(value) || THPLayout_Check(value) ||
         THPMemoryFormat_Check(value) || (PyObject*)Py_TYPE(value) == THPGeneratorClass) {
       structure_.hold(value);
     }
+  }
+
+  void add_size(PyObject* value) {
+    int overflow = 0;
+    const int64_t size = PyLong_AsLongLongAndOverflow(value, &overflow);
+    sizes_.put(overflow ? 0 : size);
+    if (!overflow) return;
+    put(kHugeSize, sizes_.length());
+    structure_.hold(value);
   }
 
   void add_tensor(PyObject* value) {
@@ -169,6 +191,7 @@ class Key {
 
   KeyPart structure_, sizes_;
   c10::SmallVector<Seen, 256> seen_;
+  c10::SmallVector<PyObject*, 8> pinned_;
   std::bitset<1 << 14> maybe_seen_;
   c10::DispatchKeySet last_keys_;
   uint64_t last_kind_ = 0;

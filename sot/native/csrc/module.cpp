@@ -1,6 +1,7 @@
 // The native half of the replay layer, as a Python module. It is one translation unit.
 
 #include "capture.h"
+#include "domain.h"
 #include "guards.h"
 #include "key.h"
 #include "program.h"
@@ -29,31 +30,34 @@ PyObject* describe(PyObject* const* args) {
   return key.finish();
 }
 
-constexpr const char* kCapsule = "dy2st.Program";
-
-Program* program_in(PyObject* capsule) {
-  return static_cast<Program*>(PyCapsule_GetPointer(capsule, kCapsule));
+PyObject* sizes_in(PyObject* const* args) {
+  std::vector<int64_t> sizes;
+  KeyPart::decode(args[0], sizes);
+  Ref list(PyList_New(sizes.size()));
+  for (size_t i = 0; i < sizes.size(); i++) {
+    PyList_SET_ITEM(list.object, i, Ref(PyLong_FromLongLong(sizes[i])).share());
+  }
+  return list.share();
 }
 
+template <class Loaded>
+Loaded& inside(PyObject* capsule) {
+  void* pointer = PyCapsule_GetPointer(capsule, typeid(Loaded).name());
+  if (!pointer) throw PythonError{};
+  return *static_cast<Loaded*>(pointer);
+}
+
+template <class Loaded>
 PyObject* load(PyObject* const* args) {
-  auto program = std::make_unique<Program>(args[0]);
-  program->place(integers(field(args[0], "nbytes")));
-  return PyCapsule_New(program.release(), kCapsule, [](PyObject* o) { delete program_in(o); });
+  return PyCapsule_New(new Loaded(args[0]), typeid(Loaded).name(), [](PyObject* o) { delete &inside<Loaded>(o); });
 }
 
-PyObject* place(PyObject* const* args) {
-  Program* program = program_in(args[0]);
-  return program ? PyLong_FromSize_t(program->place(integers(args[1]))) : nullptr;
-}
-
-PyObject* run(PyObject* const* args) {
-  Program* program = program_in(args[0]);
-  return program ? program->run(args[1], args[2]) : nullptr;
-}
+PyObject* solve(PyObject* const* args) { return inside<Domain>(args[0]).solve(args[1]); }
+PyObject* run(PyObject* const* args) { return inside<Program>(args[0]).run(args[1], args[2], args[3]); }
+PyObject* arena_bytes(PyObject* const* args) { return PyLong_FromSize_t(inside<Program>(args[0]).arena_bytes()); }
 
 PyObject* capture_program(PyObject* const* args) {
-  Program* program = program_in(args[0]);
-  return program ? capture(*program, args[1], args[2], args + 3) : nullptr;
+  return capture(inside<Program>(args[0]), args[1], args[2], args + 3);
 }
 
 // The step that made this thread's last run fail, or -1, and whether its result was unexpected.
@@ -75,9 +79,12 @@ PyMethodDef methods[] = {
     {"is_blas_wide", (PyCFunction)(void*)exported<is_blas_wide, 0>, METH_FASTCALL, nullptr},
     {"implementation", (PyCFunction)(void*)exported<implementation, 1>, METH_FASTCALL, nullptr},
     {"describe", (PyCFunction)(void*)exported<describe, 2>, METH_FASTCALL, nullptr},
-    {"load", (PyCFunction)(void*)exported<load, 1>, METH_FASTCALL, nullptr},
-    {"place", (PyCFunction)(void*)exported<place, 2>, METH_FASTCALL, nullptr},
-    {"run", (PyCFunction)(void*)exported<run, 3>, METH_FASTCALL, nullptr},
+    {"sizes_in", (PyCFunction)(void*)exported<sizes_in, 1>, METH_FASTCALL, nullptr},
+    {"load_domain", (PyCFunction)(void*)exported<load<Domain>, 1>, METH_FASTCALL, nullptr},
+    {"solve", (PyCFunction)(void*)exported<solve, 2>, METH_FASTCALL, nullptr},
+    {"load", (PyCFunction)(void*)exported<load<Program>, 1>, METH_FASTCALL, nullptr},
+    {"arena_bytes", (PyCFunction)(void*)exported<arena_bytes, 1>, METH_FASTCALL, nullptr},
+    {"run", (PyCFunction)(void*)exported<run, 4>, METH_FASTCALL, nullptr},
     {"can_capture", (PyCFunction)(void*)exported<can_capture, 1>, METH_FASTCALL, nullptr},
     {"capture", (PyCFunction)(void*)exported<capture_program, 8>, METH_FASTCALL, nullptr},
     {"last_failure", (PyCFunction)(void*)exported<last_failure, 0>, METH_FASTCALL, nullptr},

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "objects.h"
+#include "formulas.h"
 
 #include <cstring>
 
@@ -11,13 +11,15 @@ namespace dy2st {
 // It mirrors `Move` of `codegen/work.py`. The operands are the target, the source and the indices.
 struct Move {
   enum Kind { kGather, kScatter, kAdd };
-  int64_t kind, itemsize, limit, step;
+  int64_t kind, itemsize, limit = 0, step = 0;
   bool wraps;
 
-  explicit Move(PyObject* o)
+  Move(PyObject* o, Formulas& formulas)
       : kind(integer(field(o, "kind"))), itemsize(integer(field(o, "itemsize"))),
-        limit(integer(field(o, "limit"))), step(integer(field(o, "step"))),
-        wraps(integer(field(o, "wraps"))) {}
+        wraps(integer(field(o, "wraps"))) {
+    formulas.read(field(o, "limit"), limit);
+    formulas.read(field(o, "step"), step);
+  }
 
   // Returns false, having written nothing, if an index is out of range.
   bool run(char* const* data, c10::IntArrayRef sizes, const int64_t* strides) const {

@@ -14,13 +14,16 @@ struct View {
   int64_t buffer = -1, offset = 0;
   std::vector<int64_t> size, stride;
 
-  View() = default;
-  explicit View(PyObject* o)
-      : buffer(integer(field(o, "buffer"))), offset(integer(field(o, "offset"))),
-        size(integers(field(o, "size"))), stride(integers(field(o, "stride"))) {}
+  // Returns whether it changes with the sizes.
+  bool read(PyObject* o, Formulas& formulas) {
+    buffer = integer(field(o, "buffer"));
+    const bool moves = formulas.read(field(o, "offset"), offset);
+    const bool grows = formulas.read(field(o, "size"), size);
+    return formulas.read(field(o, "stride"), stride) || moves || grows;
+  }
 
+  // Of a tensor with its size.
   bool describes(const at::Tensor& tensor) const {
-    if (!tensor.defined() || tensor.sizes() != size) return false;
     for (size_t d = 0; d < size.size(); d++) {
       if (size[d] > 1 && tensor.strides()[d] != stride[d]) return tensor.numel() == 0;
     }
@@ -69,7 +72,8 @@ at::Tensor wrapped_number(const at::Scalar& value) {
 struct Buffer {
   c10::Storage window, owner;
   caffe2::TypeMeta dtype;
-  int64_t input, lead;  // the input's first element lies `lead` elements into the buffer
+  int64_t input, lead = 0;  // the input's first element lies `lead` elements into the buffer
+  int64_t nbytes = 0, place = -1;  // in the arena, if it lies there
   bool written = false, returned = false;
   bool boxed = false;  // whether any tensor lies on the window
   char* data = nullptr;
@@ -94,16 +98,19 @@ struct Step {
   std::vector<size_t> index_lists;  // a kernel gets these by reference, and some overwrite them
 };
 
+// An argument that a call gives anew: one of its numbers, or a cell of the formulas.
 struct Slot {
-  size_t step, argument, slot;
+  Step* step;
+  size_t argument, source;
   enum Kind { kScalar, kTensor, kDouble } kind;
+  int64_t item = -1;  // in a list
 };
 
 struct Output {
   View view;
-  bool is_view;
-  int64_t input, input_offset;
-  size_t base;
+  bool is_view = false;
+  int64_t input = -1, input_offset = 0;
+  size_t base = 0;
 };
 
 }  // namespace dy2st

@@ -5,58 +5,58 @@
 
 #include "parts.h"
 
+#include <array>
 #include <bit>
-#include <unordered_map>
+#include <deque>
 
 namespace dy2st {
 
-struct Placement {
-  // Larger buffers are allocated one by one, as in eager, where the cost no longer matters.
-  static constexpr size_t kLargestInArena = 64 << 10, kAlignment = 64;
-
-  struct Changes {
-    std::vector<int64_t> allocated, freed;
-  };
-  std::vector<Changes> changes;  // before and after each step, outside the arena
-  std::vector<int64_t> allocated;  // by any step
-  std::vector<std::pair<int64_t, size_t>> offsets;  // of the buffers in the arena
+class Placement {
+ public:
+  std::vector<int64_t> allocated;  // the buffers outside the arena
+  std::vector<int64_t> placed;  // those in it
   std::optional<c10::Device> device;  // the arena's, if there is one
   size_t nbytes = 0;
 
-  Placement() = default;
-  Placement(const std::vector<Buffer>& buffers, const std::vector<Step>& steps) {
-    // The latest freed block of a size goes first, being still in cache.
-    std::unordered_map<size_t, std::vector<size_t>> spare;
-    std::vector<std::optional<size_t>> offset_of(buffers.size());
+  void place(std::vector<Buffer>& buffers, const std::deque<Step>& steps) {
+    allocated.clear(), placed.clear(), device.reset(), nbytes = 0;
+    for (auto& blocks : spare_) blocks.clear();
     for (const Step& step : steps) {
-      Changes& change = changes.emplace_back();
       for (int64_t index : step.born) {
-        if (!fits(buffers.at(index))) {
-          change.allocated.push_back(allocated.emplace_back(index));
+        Buffer& buffer = buffers.at(index);
+        if (!fits(buffer)) {
+          buffer.place = -1;
+          allocated.push_back(index);
           continue;
         }
-        device = buffers[index].window.device();
-        const size_t size = block_size(buffers[index]);
-        auto& blocks = spare[size];
-        if (blocks.empty()) blocks.push_back(std::exchange(nbytes, nbytes + size));
-        offset_of[index] = offsets.emplace_back(index, blocks.back()).second;
+        device = buffer.window.device();
+        // The latest freed block of a size goes first, being still in cache.
+        auto& blocks = spare_[order(buffer)];
+        if (blocks.empty()) blocks.push_back(std::exchange(nbytes, nbytes + (1 << order(buffer))));
+        buffer.place = blocks.back();
         blocks.pop_back();
+        placed.push_back(index);
       }
       for (int64_t index : step.dead) {
-        if (offset_of.at(index)) spare[block_size(buffers[index])].push_back(*offset_of[index]);
-        else change.freed.push_back(index);
+        const Buffer& buffer = buffers.at(index);
+        if (buffer.place >= 0) spare_[order(buffer)].push_back(buffer.place);
       }
     }
   }
 
  private:
+  // Larger buffers are allocated one by one, as in eager, where the cost no longer matters.
+  static constexpr int64_t kLargestOrder = 16, kAlignment = 64;
+
   bool fits(const Buffer& buffer) const {
     const bool is_near = !device || device == buffer.window.device();
-    return is_near && !buffer.returned && buffer.window.nbytes() <= kLargestInArena;
+    return is_near && !buffer.returned && buffer.nbytes <= 1 << kLargestOrder;
   }
-  static size_t block_size(const Buffer& buffer) {
-    return std::bit_ceil(std::max(buffer.window.nbytes(), kAlignment));
+  static int order(const Buffer& buffer) {
+    return std::bit_width<uint64_t>(std::max(buffer.nbytes, kAlignment) - 1);
   }
+
+  std::array<std::vector<int64_t>, kLargestOrder + 1> spare_;
 };
 
 }  // namespace dy2st

@@ -161,19 +161,20 @@ void by_elements(const Product& p, int64_t begin, int64_t end) {
   }
 }
 
-// `sizes` are the batch, rows, columns and depth. Each matrix has three strides, in elements.
+// `sizes` are two of the batch, the rows, columns and depth. Each matrix has four strides, in elements.
 void multiply(char* const* data, bool biased, const int64_t* sizes, const int64_t* strides) {
   constexpr int64_t kPanel = 64, kGrain = 1 << 17, kCached = 1 << 16;
-  const int64_t rows = sizes[1], columns = sizes[2], depth = sizes[3];
+  const int64_t rows = sizes[2], columns = sizes[3], depth = sizes[4];
   const int64_t panels = (columns + kPanel - 1) / kPanel;
   auto method = by_elements;
-  if (strides[5] == 1 && strides[7] == 1) method = by_dots;
-  else if (strides[8] == 1 || columns == 1) method = columns * depth > kCached ? by_bands : by_rows;
+  if (strides[7] == 1 && strides[10] == 1) method = by_dots;
+  else if (strides[11] == 1 || columns == 1) method = columns * depth > kCached ? by_bands : by_rows;
   const int64_t grain = kGrain / (rows * depth * std::min(columns, kPanel)) + 1;
-  in_parallel(sizes[0] * panels, grain, [&](int64_t begin, int64_t end) {
+  in_parallel(sizes[0] * sizes[1] * panels, grain, [&](int64_t begin, int64_t end) {
     for (int64_t batch = begin / panels; batch * panels < end; batch++) {
       const auto matrix = [&](int i) -> Matrix {
-        return {(float*)data[i] + batch * strides[3 * i], strides[3 * i + 1], strides[3 * i + 2]};
+        const int64_t* own = strides + 4 * i;
+        return {(float*)data[i] + batch / sizes[1] * own[0] + batch % sizes[1] * own[1], own[2], own[3]};
       };
       const Product product{matrix(0), matrix(1), matrix(2), biased ? matrix(3) : Matrix{}, rows, depth};
       const int64_t first = std::max<int64_t>(begin - batch * panels, 0) * kPanel;

@@ -44,31 +44,18 @@ thread_local bool diverged = false;
 
 class Program {
  public:
-  explicit Program(PyObject* program) {
-    c10::InferenceMode no_autograd_keys;
-    Ref plan = field(program, "plan"), known(PyDict_New());
-    read_buffers(program, plan);
-    Ref steps = field(program, "steps");
-    for (auto* step : items(steps)) read_step(step, known);
-    read_outputs(plan);
-    views_.clear();
-  }
+  explicit Program(PyObject* program) : Program(program, field(program, "formulas")) {}
 
-  // Takes the bytes of each buffer, and returns those of the arena.
-  size_t place(c10::IntArrayRef nbytes) {
-    TORCH_CHECK(!busy_, "a program cannot be placed while it runs");
-    TORCH_CHECK_VALUE(nbytes.size() == buffers_.size(), "wrong number of buffers");
-    for (size_t i = 0; i < nbytes.size(); i++) buffers_[i].window.set_nbytes(nbytes[i]);
-    placement_ = Placement(buffers_, steps_);
-    last_arena_ = nullptr;
-    return placement_.nbytes;
-  }
+  size_t arena_bytes() const { return placement_.nbytes; }
 
-  PyObject* run(PyObject* inputs, PyObject* numbers) { return run(inputs, numbers, without_gil); }
+  PyObject* run(PyObject* inputs, PyObject* numbers, PyObject* sizes) {
+    return run(inputs, numbers, sizes, without_gil);
+  }
 
   // `around` gets a function that runs the steps. Returns None, having done nothing, if the program
-  // is in use or cannot take these numbers, and False if it cannot take inputs that overlap so.
-  PyObject* run(PyObject* inputs, PyObject* numbers, c10::function_ref<void(Steps&)> around) {
+  // is in use or cannot take these numbers, False if it cannot take inputs that overlap so, and
+  // NotImplemented if it does not serve these sizes.
+  PyObject* run(PyObject* inputs, PyObject* numbers, PyObject* sizes, c10::function_ref<void(Steps&)> around) {
     if (busy_.exchange(true)) Py_RETURN_NONE;
     struct Release {
       Program& program;
@@ -82,6 +69,7 @@ class Program {
         program.busy_ = false;
       }
     } release{*this};
+    if (!variables_.empty() && !resize(sizes)) Py_RETURN_NOTIMPLEMENTED;
     if (!set_numbers(numbers)) Py_RETURN_NONE;
     collect(inputs);
     TORCH_CHECK_VALUE(tensors_.size() == input_count_, "wrong number of input tensors");
@@ -96,19 +84,36 @@ class Program {
   }
 
  private:
+  Program(PyObject* program, PyObject* table) : formulas_(table) {
+    c10::InferenceMode no_autograd_keys;
+    Ref plan = field(program, "plan"), known(PyDict_New());
+    read_buffers(program, plan);
+    Ref steps = field(program, "steps");
+    for (auto* step : items(steps)) read_step(step, known);
+    read_outputs(plan);
+    formulas_.finish();
+    operands_.clear();
+    first_effect_ = integer(field(program, "first_effect"));
+    variables_.resize(integer(field(plan, "variables")));
+    if (variables_.empty()) place();
+  }
+
   void read_buffers(PyObject* program, PyObject* plan) {
     Ref buffers = field(program, "buffers"), constants = field(program, "constants");
-    for (auto* buffer : items(buffers)) {
-      const int64_t index = buffers_.size(), input = optional_index(field(buffer, "input"));
-      Ref dtype = field(buffer, "dtype"), device = field(buffer, "device");
+    buffers_.reserve(items(buffers).size());
+    for (auto* given : items(buffers)) {
+      const int64_t index = buffers_.size(), input = optional_index(field(given, "input"));
+      Ref dtype = field(given, "dtype"), device = field(given, "device");
       c10::Storage window(c10::Storage::use_byte_size_t(), 0,
                           c10::DataPtr(nullptr, ((THPDevice*)device.object)->device));
-      buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type),
-                          input, View(field(buffer, "root")).offset});
+      buffers_.push_back({window, {}, c10::scalarTypeToTypeMeta(((THPDtype*)dtype.object)->scalar_type), input});
+      Buffer& buffer = buffers_.back();
+      formulas_.read(field(field(given, "root"), "offset"), buffer.lead);
+      formulas_.read(field(given, "nbytes"), buffer.nbytes);
       Ref key(PyLong_FromLongLong(index));
       if (auto* constant = PyDict_GetItem(constants, key)) {
-        buffers_.back().owner = unpack(constant).storage();
-        buffers_.back().point_at(unpack(constant).const_data_ptr());
+        buffer.owner = unpack(constant).storage();
+        buffer.point_at(unpack(constant).const_data_ptr());
       } else if (input >= 0) {
         bound_.push_back(index);
       }
@@ -121,71 +126,73 @@ class Program {
     input_count_ = items(field(plan, "inputs")).size();
   }
 
-  void read_step(PyObject* step, PyObject* known) {
-    Step result;
-    result.born = integers(field(step, "born"));
-    result.dead = integers(field(step, "dead"));
-    Ref call = field(step, "call");
-    if (PyObject_HasAttrString(call, "overload")) read_boxed(call, result, known);
-    else read_direct(call, result);
-    if (result.direct && result.direct->move) read_boxed(field(call, "original"), result, known);
-    steps_.push_back(std::move(result));
+  void read_step(PyObject* given, PyObject* known) {
+    Step& step = steps_.emplace_back();
+    step.born = integers(field(given, "born"));
+    step.dead = integers(field(given, "dead"));
+    Ref direct = field(given, "direct"), boxed = field(given, "boxed");
+    if (direct != Py_None) read_direct(direct, step);
+    if (boxed != Py_None) read_boxed(boxed, step, known);
   }
 
-  void read_direct(PyObject* call, Step& result) {
-    Direct& direct = result.direct.emplace(call);
+  // Notes an argument that is no constant.
+  bool read_slot(PyObject* value, Slot slot) {
+    const bool is_size = is_expression(value);
+    if (!is_size && std::string_view(Py_TYPE(value)->tp_name) != "Slot") return false;
+    slot.source = is_size ? formulas_.cell(value) : integer(field(value, "slot"));
+    (is_size ? size_slots_ : slots_).push_back(slot);
+    return true;
+  }
+
+  void read_direct(PyObject* call, Step& step) {
+    Direct& direct = step.direct.emplace(call, formulas_);
     pointers_.resize(std::max(pointers_.size(), direct.buffers.size()));
     if (!direct.loop) return;
     Ref numbers = field(call, "numbers");
     for (auto* value : items(numbers)) {
-      const bool varies = PyObject_HasAttrString(value, "slot");
-      if (varies) {
-        const size_t slot = integer(field(value, "slot"));
-        slots_.push_back({steps_.size(), direct.numbers.size(), slot, Slot::kDouble});
-      }
+      const bool varies = read_slot(value, {&step, direct.numbers.size(), 0, Slot::kDouble});
       direct.numbers.push_back(varies ? 0 : number(value).toDouble());
     }
   }
 
-  void read_boxed(PyObject* call, Step& result, PyObject* known) {
-    const auto& op = result.op.emplace(c10::Dispatcher::singleton().findSchemaOrThrow(
+  void read_boxed(PyObject* call, Step& step, PyObject* known) {
+    const auto& op = step.op.emplace(c10::Dispatcher::singleton().findSchemaOrThrow(
         text(field(call, "name")).c_str(), text(field(call, "overload")).c_str()));
     Ref given = field(call, "arguments"), adopted = field(call, "adopted");
-    result.grad_mode = integer(field(call, "grad_mode"));
+    step.grad_mode = integer(field(call, "grad_mode"));
     for (const auto& argument : op.schema().arguments()) {
       PyObject* value = PyDict_GetItemString(given, argument.name().c_str());
       if (*argument.type() == *c10::ListType::ofOptionalTensors()) {
-        result.index_lists.push_back(result.arguments.size());
+        step.index_lists.push_back(step.arguments.size());
       }
-      if (!value) {
-        TORCH_CHECK_TYPE(argument.default_value(), "no value for ", argument.name());
-        result.arguments.push_back(*argument.default_value());
-      } else if (PyObject_HasAttrString(value, "slot")) {
-        const bool as_tensor = argument.type()->kind() == c10::TypeKind::TensorType;
-        const size_t slot = integer(field(value, "slot"));
-        slots_.push_back({steps_.size(), result.arguments.size(), slot,
-                          as_tensor ? Slot::kTensor : Slot::kScalar});
-        result.arguments.emplace_back();
-      } else {
-        result.arguments.push_back(convert(value, argument.type(), known));
-      }
+      TORCH_CHECK_TYPE(value || argument.default_value(), "no value for ", argument.name());
+      const Slot slot{&step, step.arguments.size(), 0, Slot::kScalar};
+      step.arguments.push_back(value ? convert(value, argument.type(), slot, known) : *argument.default_value());
     }
-    for (auto* view : items(adopted)) {
-      result.adopted.push_back(view == Py_None ? View() : View(view));
-      if (view != Py_None) adopted_.push_back(result.adopted.back().buffer);
+    step.adopted.resize(items(adopted).size());
+    for (size_t i = 0; i < step.adopted.size(); i++) {
+      if (items(adopted)[i] == Py_None) continue;
+      step.adopted[i].read(items(adopted)[i], formulas_);
+      adopted_.push_back(step.adopted[i].buffer);
     }
   }
 
-  c10::IValue convert(PyObject* value, const c10::TypePtr& type, PyObject* known) {
+  c10::IValue convert(PyObject* value, const c10::TypePtr& type, Slot slot, PyObject* known) {
     using Kind = c10::TypeKind;
-    if (type->kind() == Kind::TensorType) return operand(value, known);
-    if (value == Py_None) return {};
-    if (type->kind() == Kind::OptionalType) return convert(value, type->containedType(0), known);
+    const bool takes_tensor = type->kind() == Kind::TensorType;
+    if (value == Py_None) return takes_tensor ? c10::IValue(at::Tensor()) : c10::IValue();
+    if (type->kind() == Kind::OptionalType) return convert(value, type->containedType(0), slot, known);
     if (type->kind() == Kind::ListType) {
       c10::impl::GenericList list(type->containedType(0));
-      for (auto* item : items(value)) list.push_back(convert(item, type->containedType(0), known));
+      for (auto* item : items(value)) {
+        slot.item = list.size();
+        list.push_back(convert(item, type->containedType(0), slot, known));
+      }
       return list;
     }
+    slot.kind = takes_tensor ? Slot::kTensor : Slot::kScalar;
+    if (read_slot(value, slot)) return {};
+    if (takes_tensor) return operand(value, known);
     if (THPDtype_Check(value)) return ((THPDtype*)value)->scalar_type;
     if (THPLayout_Check(value)) return ((THPLayout*)value)->layout;
     if (THPMemoryFormat_Check(value)) return ((THPMemoryFormat*)value)->memory_format;
@@ -197,39 +204,65 @@ class Program {
   }
 
   at::Tensor operand(PyObject* value, PyObject* known) {
-    if (value == Py_None) return {};
     if (is_tensor(value)) return unpack(value);
-    if (!PyObject_HasAttrString(value, "buffer")) return wrapped_number(number(value));
-    if (auto* index = PyDict_GetItem(known, value)) return views_[integer(index)];
-    if (PyDict_SetItem(known, value, Ref(PyLong_FromSize_t(views_.size()))) < 0) throw PythonError{};
-    const View view(value);
+    if (PyNumber_Check(value)) return wrapped_number(number(value));
+    if (auto* index = PyDict_GetItem(known, value)) return operands_[integer(index)];
+    if (PyDict_SetItem(known, value, Ref(PyLong_FromSize_t(operands_.size()))) < 0) throw PythonError{};
+    auto& [view, tensor] = changing_.emplace_back();
+    const bool changes = view.read(value, formulas_);
     Buffer& buffer = buffers_.at(view.buffer);
     buffer.boxed = true;
-    return views_.emplace_back(make_tensor(buffer.window, buffer.dtype, view));
+    tensor = operands_.emplace_back(make_tensor(buffer.window, buffer.dtype, view));
+    if (!changes) changing_.pop_back();
+    return operands_.back();
   }
 
   void read_outputs(PyObject* plan) {
     Ref bases(PyDict_Values(field(plan, "bases")));
     Ref outputs = field(plan, "outputs"), inputs = field(plan, "inputs");
     std::vector<size_t> positions(buffers_.size());
-    for (auto* base : items(bases)) {
-      const int64_t buffer = bases_.emplace_back(base).buffer;
-      positions.at(buffer) = bases_.size() - 1;
-      buffers_[buffer].returned = true;
+    for (auto* given : items(bases)) {
+      View& base = bases_.emplace_back();
+      base.read(given, formulas_);
+      positions.at(base.buffer) = bases_.size() - 1;
+      buffers_[base.buffer].returned = true;
     }
-    for (auto* output : items(outputs)) {
-      const int64_t input = optional_index(field(output, "input"));
-      outputs_.push_back({View(field(output, "view")), integer(field(output, "is_view")) != 0,
-                          input, input < 0 ? 0 : View(items(inputs)[input]).offset});
-      outputs_.back().base = positions.at(outputs_.back().view.buffer);
+    for (auto* given : items(outputs)) {
+      Output& output = outputs_.emplace_back();
+      output.view.read(field(given, "view"), formulas_);
+      output.is_view = integer(field(given, "is_view"));
+      output.input = optional_index(field(given, "input"));
+      if (output.input >= 0) formulas_.read(field(items(inputs)[output.input], "offset"), output.input_offset);
+      output.base = positions.at(output.view.buffer);
     }
+  }
+
+  // `sizes` starts with the variables' values.
+  bool resize(PyObject* sizes) {
+    c10::SmallVector<int64_t, 8> values;
+    for (size_t i = 0; i < variables_.size(); i++) values.push_back(integer(items(sizes).at(i)));
+    if (c10::IntArrayRef(values) == variables_) return true;
+    if (!formulas_.evaluate(values)) return false;
+    for (auto& [view, tensor] : changing_) {
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.size, view.stride, view.offset);
+    }
+    for (const Slot& slot : size_slots_) set(slot, formulas_.value(slot.source));
+    place();
+    variables_.assign(values.begin(), values.end());
+    return true;
+  }
+
+  void place() {
+    for (Buffer& buffer : buffers_) buffer.window.set_nbytes(buffer.nbytes);
+    placement_.place(buffers_, steps_);
+    last_arena_ = nullptr;
   }
 
   bool set_numbers(PyObject* numbers) {
     for (const Slot& slot : slots_) {
-      PyObject* given = items(numbers).at(slot.slot);
+      PyObject* given = items(numbers).at(slot.source);
       if (is_tensor(given)) {
-        steps_[slot.step].arguments[slot.argument] = unpack(given);
+        slot.step->arguments[slot.argument] = unpack(given);
         continue;
       }
       int overflow = 0;
@@ -240,15 +273,19 @@ class Program {
         const double value = number(given).toDouble();
         const double limit = PyFloat_Check(given) ? std::numeric_limits<float>::max() : 0x1p53 - 1;
         if (std::isfinite(value) && std::abs(value) > limit) return false;
-        steps_[slot.step].direct->numbers[slot.argument] = value;
-        continue;
       }
-      c10::IValue& argument = steps_[slot.step].arguments[slot.argument];
-      if (slot.kind == Slot::kScalar) argument = number(given);
-      else if (argument.isNone()) argument = wrapped_number(number(given));
-      else store(argument.toTensor(), number(given));
+      set(slot, number(given));
     }
     return true;
+  }
+
+  static void set(const Slot& slot, const at::Scalar& value) {
+    if (slot.kind == Slot::kDouble) return (void)(slot.step->direct->numbers[slot.argument] = value.toDouble());
+    c10::IValue& argument = slot.step->arguments[slot.argument];
+    if (slot.item >= 0) argument.toList().set(slot.item, value);
+    else if (slot.kind == Slot::kScalar) argument = value;
+    else if (argument.isNone()) argument = wrapped_number(value);
+    else store(argument.toTensor(), value);
   }
 
   void collect(PyObject* values) {
@@ -296,27 +333,27 @@ class Program {
     if (placement_.device) arena = allocate(placement_.nbytes, *placement_.device);
     if (arena.get() != last_arena_) {
       last_arena_ = static_cast<char*>(arena.get());
-      for (auto [buffer, offset] : placement_.offsets) buffers_[buffer].point_at(last_arena_ + offset);
+      for (int64_t index : placement_.placed) buffers_[index].point_at(last_arena_ + buffers_[index].place);
     }
-    size_t index = 0;
+    position_ = 0;
     try {
-      for (; index < steps_.size(); index++) call(steps_[index], placement_.changes[index]);
+      for (const Step& step : steps_) call(step), position_++;
     } catch (...) {
-      failed_step = index;
+      failed_step = position_;
       throw;
     }
   }
 
-  void call(const Step& step, const Placement::Changes& changes) {
-    for (int64_t index : changes.allocated) {
+  void call(const Step& step) {
+    for (int64_t index : step.born) {
       Buffer& buffer = buffers_[index];
-      buffer.own(new_storage(buffer.window.nbytes(), buffer.window.device()));
+      if (buffer.place < 0) buffer.own(new_storage(buffer.nbytes, buffer.window.device()));
     }
     if (!step.direct || !call_direct(*step.direct)) {
       call_boxed(step);  // after a failed move, this raises torch's own error
-      TORCH_CHECK_INDEX(!step.direct, "index out of range in ", step.op->schema().name());
+      TORCH_CHECK_INDEX(!step.direct || !step.direct->move, "index out of range in ", step.op->schema().name());
     }
-    for (int64_t index : changes.freed) buffers_[index].owner = {};
+    for (int64_t index : step.dead) buffers_[index].owner = {};
   }
 
   bool call_direct(const Direct& direct) {
@@ -346,12 +383,16 @@ class Program {
     const View& view = step.adopted.at(position);
     if (view.buffer < 0) return;
     Buffer& buffer = buffers_[view.buffer];
-    if (!result.isTensor() || !view.describes(result.toTensor()) ||
-        result.toTensor().dtype() != buffer.dtype) {
+    const bool is_like = result.isTensor() && result.toTensor().dtype() == buffer.dtype &&
+                         result.toTensor().defined() && result.toTensor().sizes() == view.size;
+    if (is_like && view.describes(result.toTensor())) return buffer.own(result.toTensor().storage());
+    // A kernel may choose its strides by size. After an effect, the call cannot start again in eager.
+    if (!is_like || position_ < first_effect_) {
       diverged = true;
       TORCH_CHECK(false, "dy2st recorded another result layout for ", step.op->schema().name());
     }
-    buffer.own(result.toTensor().storage());
+    buffer.own(new_storage(buffer.nbytes, buffer.window.device()));
+    make_tensor(buffer.owner, buffer.dtype, view).copy_(result.toTensor());
   }
 
   PyObject* build_outputs() {
@@ -370,19 +411,24 @@ class Program {
     return result.share();
   }
 
-  size_t input_count_ = 0;
+  // The formulas point into the parts, which therefore never move.
+  Formulas formulas_;
+  size_t input_count_ = 0, first_effect_ = 0;
   bool needs_disjoint_inputs_ = false;
   std::vector<Buffer> buffers_;
   std::vector<int64_t> bound_, adopted_, bumped_;
-  std::vector<at::Tensor> views_;
-  std::vector<Step> steps_;
-  std::vector<Slot> slots_;
-  std::vector<View> bases_;
-  std::vector<Output> outputs_;
+  std::vector<int64_t> variables_;  // those that it is placed for
+  std::vector<at::Tensor> operands_;
+  std::deque<std::pair<View, at::Tensor>> changing_;  // the operands whose layouts follow the sizes
+  std::deque<Step> steps_;
+  std::vector<Slot> slots_, size_slots_;
+  std::deque<View> bases_;
+  std::deque<Output> outputs_;
   Placement placement_;
 
   // The state of the one call in progress.
   std::atomic<bool> busy_ = false;
+  size_t position_ = 0;
   char* last_arena_ = nullptr;
   std::vector<PyObject*> tensors_;  // copying an at::Tensor would call back into Python
   std::vector<c10::Storage> held_;

@@ -1,0 +1,63 @@
+"""The general plans of one structure, and the rule for when to make another."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sot import flags, native
+from sot.drivers.driver import Driver
+from sot.ir.plan import Plan
+from sot.record.general.variables import Sample
+from sot.record.keys import Key
+
+_FEWEST_SIZES = 4
+"""Fewer, as in a training batch, a last batch and a test batch, get exact plans."""
+_MOST_SAMPLES, _MOST_PLANS = 16, 16
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class General:
+    """A general plan. With its structure, it is the key of its replay."""
+
+    domain: object
+    """As the native runtime has loaded it."""
+    plan: Plan
+    static: list[bool]
+    driver: Driver
+
+
+class Family:
+    """If it `inherits` its variables from a forward, it need not wait to see them change."""
+
+    def __init__(self, inherits: bool) -> None:
+        self.plans: list[General] = []
+        """The list is replaced, never changed, so threads need no lock."""
+        self.is_closed = False
+        self._inherits = inherits
+        self._first: list[tuple[Any, tuple[int, ...]]] = []
+        self._latest: deque[tuple[Any, tuple[int, ...]]] = deque(maxlen=_MOST_SAMPLES)
+        self._misses = self._attempts = 0
+
+    def is_due(self, key: Key, inputs: Sequence[Any], is_new: bool) -> bool:
+        """Note a call that no plan served. Attempts may be vain, so they come ever more rarely."""
+        if self.is_closed or len(self.plans) >= _MOST_PLANS:
+            return False
+        if is_new:
+            sample = key[1], tuple([value for value in inputs if type(value) is int])
+            (self._first if len(self._first) < _FEWEST_SIZES else self._latest).append(sample)
+        self._misses += is_new or bool(self._attempts)
+        if not flags.SOT_TIERING.get():
+            return self._inherits or len(self._first) > 1
+        least = 1 if self._inherits else _FEWEST_SIZES
+        return self._misses >= least << max(self._attempts - 1, 0)
+
+    def attempt(self, key: Key, inputs: Sequence[Any], pinned: bytes) -> list[Sample]:
+        """Return the samples, this call's first."""
+        self._misses, self._attempts = 0, self._attempts + 1
+        runtime: Any = native.runtime()
+        ints = [at for at, value in enumerate(inputs) if type(value) is int]
+        length = len(runtime.sizes_in(key[1])) - sum(pinned[at] for at in ints)
+        own = key[1], tuple([inputs[at] for at in ints])
+        seen = [own, *self._first, *self._latest.copy()]
+        return [[*runtime.sizes_in(sizes)[:length], *numbers] for sizes, numbers in seen]
