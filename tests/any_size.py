@@ -1,4 +1,4 @@
-"""Check general plans at other sizes: against fresh recordings, kernel by kernel, and against eager.
+"""Check general plans at other sizes, against fresh recordings and against eager.
 
 `python tests/any_size.py [--grad] [--fused] [WORD...]` does that for torch's own OpInfo samples,
 and reports the share of them that get a general plan.
@@ -140,6 +140,14 @@ def check(function, makers, order=0, fused=False, backend="hostgraph", **toleran
 
 # OpInfo
 
+LEFT_OUT = {
+    "resize_": "leaves elements uninitialised",
+    "resize_as_": "leaves elements uninitialised",
+    "nn.functional.pad.circular": "leaves elements uninitialised, if it crops",
+    "nn.functional.embedding_bag": "crashes in eager, without offsets",
+    "ormqr": "gives its gradient other strides under any dispatch mode",
+}
+
 
 def resized(value, lengths):
     """The same values, repeated or cut, in the same order of dimensions."""
@@ -193,7 +201,7 @@ def samples(words=(), order=0, each=3):
         is_wanted = not words or any(word in (name, info.name) for word in words)
         if not is_wanted or torch.float32 not in info.supported_dtypes("cpu"):
             continue
-        if info.name in UNINITIALISED or "resize" in name or (order and not info.supports_autograd):
+        if info.name in UNINITIALISED or name in LEFT_OUT or (order and not info.supports_autograd):
             continue
         torch.manual_seed(0)
         found = list(itertools.islice(info.sample_inputs("cpu", torch.float32, order > 0), 60))

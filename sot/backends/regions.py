@@ -167,6 +167,7 @@ class Region:
         """Marks the int inputs that are part of the key."""
         self._cache = Cache(backend.forced, any(self._pinned))
         self._solve: Any = None
+        self._has_culprits = False
         self.misses = 0
         self._early = Shelf()
         """Replays under keys that Python described, from before the native runtime was loaded."""
@@ -369,9 +370,20 @@ class Region:
         eager: Collection[Node],
         cuts: Collection[Node] = (),
     ) -> None:
-        backend = self._backend
         for node, refusal in recorder.refusals.items():
-            backend.report(advice.extend(refusal, node), node.meta.get("place"))
+            self._backend.report(advice.extend(refusal, node), node.meta.get("place"))
+        self.refused_in = recorder.tape.refused_in
+        self._parts = self._around(recorder, outputs, eager, cuts)
+        self._forget()
+
+    def _around(
+        self,
+        recorder: Recorder,
+        outputs: Sequence[Any],
+        eager: Collection[Node],
+        cuts: Collection[Node] = (),
+    ) -> Run:
+        backend = self._backend
 
         def is_worthwhile(nodes: Sequence[Node]) -> bool:
             return backend.is_worthwhile([node for node in nodes if node in recorder.busy])
@@ -379,11 +391,7 @@ class Region:
         exposed = recorder.lineage.exposed_nodes(self._exposed_edges(outputs), recorder.refusals)
         exposed.update(self._subgraph.results() if self._exposed is None else self._exposed)
         make = partial(backend.region, tally=self._tally, exposed=exposed)
-        self.refused_in = recorder.tape.refused_in
-        self._parts = partition.split(
-            self._subgraph, eager, is_worthwhile, make, cuts, backend.aside
-        )
-        self._forget()
+        return partition.split(self._subgraph, eager, is_worthwhile, make, cuts, backend.aside)
 
     def _pin(self, nodes: set[Node]) -> None:
         """Add ints to the key."""
@@ -418,16 +426,25 @@ class Region:
         return replaced
 
     def _try_general(self, call: _Recorded, samples: list[Sample], modes_before: Any) -> bool:
+        """Calls that no plan serves then run in parts, around the nodes that need exact sizes."""
+        dry, nodes, is_kept = Follower(call.recorder, samples), self._subgraph.nodes, False
         try:
             with modes.as_they_were(modes_before):
-                return self._pays(call) and self._keep_general(call, samples)
+                is_kept = self._pays(call) and self._keep_general(call, dry)
         except Exception as error:
             refusal = refusal_for(error)
             self._note(refusal if refusal.code == "fault" else refusal._replace(code="fixed-sizes"))
-            return False
+        if dry.culprits and len(nodes) > 1 and not self._has_culprits:
+            self._has_culprits = True
+            calls = {(node.target, node.meta.get("place")) for node in dry.culprits}
+            alike = {node for node in nodes if (node.target, node.meta.get("place")) in calls}
+            self._unplanned = self._around(call.recorder, call.outputs, alike)
+        if dry.culprits and not is_kept:
+            self._cache.family(call.key).is_closed = True
+        return is_kept
 
-    def _keep_general(self, call: _Recorded, samples: list[Sample]) -> bool:
-        dry, pair = Follower(call.recorder, samples), None
+    def _keep_general(self, call: _Recorded, dry: Follower) -> bool:
+        pair = None
         with dry.example as example:
             if not dry.follow(self._subgraph, call.inputs, self._pinned):
                 return False

@@ -141,7 +141,11 @@ class Template:
         with Example(sizes), torch.no_grad(), private_torch.autocast_off():
             seeds = [zeros(self.plan.outputs[index].view) for index in self.roots]
             ends = [*self.roots.values()], seeds, [*self.sources.values()]
-            pull(*ends, lambda saved: zeros(saved.view), sizes)
+            try:
+                pull(*ends, lambda saved: zeros(saved.view), sizes)
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+                raise Refused("fixed-sizes", f"a derivative needs exact sizes: {reason}") from error
 
     def is_saved(self, output: int) -> bool:
         return self.plan.outputs[output].view in self._watched_views

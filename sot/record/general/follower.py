@@ -30,6 +30,7 @@ from sot.record.general.variables import Sample, Variables
 from sot.record.recorder import Recorder, Returned
 from sot.record.rerun import Rerun
 from sot.refusals import Refused
+from sot.report import logger
 from sot.trees import leaves, map_leaves, tensors_in
 
 
@@ -41,6 +42,8 @@ class Follower(Rerun):
         self.known: dict[Node, Any] = {}
         """The nodes whose values are numbers, or hold them, in symbols."""
         self.template: list[Any] = []
+        self.culprits: set[Node] = set()
+        """The nodes that have pinned a size, and one at which the dry run has failed."""
         self._real = recorder.plan
         self._called = list(reversed(recorder.tape.called))
         self._ordered: set[tuple[Size, ...]] = set()
@@ -76,6 +79,8 @@ class Follower(Rerun):
         slots, self.example.asker = self.recorder.slots, call_name(node)
         if not slots.pinned.issuperset(slots.origins.get(node, ())):
             return slots.value_of(node)  # each call computes it anew
+        pins = len(self.example.pins)
+        self.culprits.add(node)
         try:
             result = self._call(node, args, kwargs)
         except Refused:
@@ -89,6 +94,8 @@ class Follower(Rerun):
             result = self.known[node] = map_symbols(_settled, result)
             if repr(map_symbols(hint, result)) != repr(self.recorder.known[node]):
                 raise Refused("fixed-sizes", f"{call_name(node)} gives another value in a dry run")
+        if len(self.example.pins) == pins:
+            self.culprits.remove(node)
         return result
 
     def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -128,10 +135,14 @@ class Follower(Rerun):
         return StandIn.of(buffer.root, buffer.dtype, buffer.device)
 
     def _kernel(self, real: Kernel, arguments: dict[str, Any]) -> Kernel:
+        # An absent tensor comes as None or not at all.
+        arguments = {name: x for name, x in arguments.items() if x is not None}
+        arguments = {name: None for name, x in real.arguments.items() if x is None} | arguments
         if arguments == real.arguments:
             return real
         arguments |= {name: x for name, x in real.arguments.items() if type(x) is Slot}
         if not matches(arguments, real.arguments):
+            logger.debug("A dry run has %s in place of %s", arguments, real.arguments)
             raise Refused("fixed-sizes", f"{real.op} gets other arguments in a dry run")
         facts = facts_of(real.op)
         written = [view for view in leaves(facts.written(arguments)) if view is not None]
@@ -161,9 +172,8 @@ class Follower(Rerun):
 
     def _results(self, kernel: Kernel, real: Kernel) -> list[View | None] | None:
         facts = facts_of(kernel.op)
-        defaults = private_torch.defaults(kernel.op)
         try:
-            found = shapes.shapes_of(facts.name, facts.is_pointwise, defaults | kernel.arguments)
+            found = shapes.shapes_of(kernel.op, kernel.arguments)
             for view, shape in zip(kernel.writes if facts.writes else (), found, strict=False):
                 shapes.same(view.size, shape)
             results = [
@@ -239,6 +249,8 @@ def _settled(value: Any) -> Any:
 
 def _laid_out(real: View, shape: Sequence[Size], asked: Sequence[Size]) -> View:
     """A new tensor has no gaps, unless its strides were asked for."""
+    if real.size == (0,) and 0 not in map(hint, shape):
+        return real  # the kernel leaves out a result that it does not need
     if len(asked) == len(shape) and tuple(map(hint, asked)) == real.stride:
         return View(real.buffer, tuple(shape), tuple(asked), 0)
     for size in shape:

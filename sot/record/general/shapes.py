@@ -11,15 +11,20 @@ from typing import Any
 
 import torch
 
+from sot import private_torch
 from sot.ir import views
 from sot.ir.expressions import apply, kind_of
 from sot.ir.plan import View
 from sot.ir.sizes import Size, pinned, product, require
 from sot.ir.views import check, put
 from sot.ops import names
+from sot.ops.kernels import facts_of
+from sot.private_torch import Operator
+from sot.trees import leaves
 
 Shape = Sequence[Size]
 Rule = Callable[[Any], Sequence[Shape]]
+_MAX_OF_BAG = 2
 
 
 def same(first: Shape, *others: Shape) -> Shape:
@@ -171,7 +176,7 @@ def _layer_norm(a: Any) -> list[Shape]:
 def _batch_norm(a: Any) -> list[Shape]:
     channels = a.input.size[1:2]
     same(channels, *[x.size for x in (a.weight, a.bias, a.running_mean, a.running_var) if x])
-    return [a.input.size, *[channels if a.training else [0]] * 2]
+    return [a.input.size, channels, channels]
 
 
 def _each(values: Any, count: int) -> list[Any]:
@@ -267,117 +272,198 @@ def _foreach(a: Any) -> list[Shape]:
     return [broadcast(*[x.size for x in operands]) for operands in zip(*lists, strict=True)]
 
 
-def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
-    return {name: rule for text, rule in rules.items() for name in names(text)}
+def _bags(a: Any) -> list[Shape]:
+    output = [a.offsets.size[0] - int(a.include_last_offset), a.weight.size[1]]
+    return [output, a.indices.size, output[:1], output if a.mode == _MAX_OF_BAG else output[:1]]
 
 
-RULES = _table(
-    {
-        """_softmax _safe_softmax _log_softmax _to_copy clone empty_like ones_like zeros_like full_like
+def _fused_gru_backward(a: Any) -> list[Shape]:
+    batch, width = a.grad_hy.size
+    return [*[[batch, 3 * width]] * 2, [batch, width], *[[3 * width]] * 2]
+
+
+def _copy_of(view: Callable[..., Any]) -> Rule:
+    return lambda a: [x.size for x in leaves(view(*vars(a).values()))]
+
+
+def _square(a: Any) -> tuple[Shape, Shape, Shape]:
+    """The shapes of a factorisation's first operand, of a value for each row, and of its batch."""
+    size = next(iter(vars(a).values())).size
+    return size, size[:-1], size[:-2]
+
+
+def _fft(a: Any) -> list[Shape]:
+    last = a.self.size[a.dim[-1]]
+    halved = last // 2 + 1 if getattr(a, "onesided", False) else last
+    return [put(a.self.size, a.dim[-1], getattr(a, "last_dim_size", halved))]
+
+
+def _diag_embed(a: Any) -> list[Shape]:
+    *shape, length = a.self.size
+    for dim in sorted(d % (len(shape) + 2) for d in (a.dim1, a.dim2)):
+        shape.insert(dim, length + abs(a.offset))
+    return [shape]
+
+
+def _columns(a: Any) -> list[Shape]:
+    *batch, channels = a.self.size[:-2]
+    return [
+        [
+            *batch,
+            channels * product(a.kernel_size),
+            product(_windows(a.self.size, a.kernel_size, a)),
+        ]
+    ]
+
+
+_RULES: dict[str, Rule] = {
+    """
+    _softmax _safe_softmax _log_softmax _to_copy clone empty_like ones_like zeros_like full_like
     rand_like randn_like randint_like zero fill cumsum cumprod logcumsumexp flip roll tril triu
     bernoulli normal uniform exponential cauchy log_normal geometric random poisson index_fill
-    index_put _index_put_impl _unsafe_index_put masked_scatter put bucketize renorm hardswish
-    hardsigmoid hardtanh elu celu softplus mish leaky_relu gelu hardshrink softshrink threshold
+    index_put _index_put_impl _unsafe_index_put masked_scatter put bucketize searchsorted renorm
+    hardswish hardsigmoid hardtanh elu celu softplus mish leaky_relu gelu hardshrink softshrink
+    threshold channel_shuffle cholesky cholesky_inverse linalg_matrix_exp _standard_gamma
+    rrelu_with_noise
     """: _like("self"),
-        "sort cummax cummin log_sigmoid_forward": _like("self", "self"),
-        "native_dropout": _like("input", "input"),
-        """gelu_backward native_dropout_backward hardtanh_backward leaky_relu_backward elu_backward
+    "sort cummax cummin log_sigmoid_forward": _like("self", "self"),
+    "native_dropout": _like("input", "input"),
+    """
+    gelu_backward native_dropout_backward hardtanh_backward leaky_relu_backward elu_backward
     softplus_backward hardswish_backward hardsigmoid_backward mish_backward softshrink_backward
-    _prelu_kernel _prelu_kernel_backward floor_divide rsub complex polar masked_fill""": pointwise,
-        "_softmax_backward_data _log_softmax_backward_data": lambda a: [
-            same(a.output.size, a.grad_output.size)
-        ],
-        "copy": lambda a: [_within(a.self.size, a.src)],
-        """empty zeros ones full rand randn randint new_empty new_zeros new_ones new_full empty_strided
-    new_empty_strided empty_permuted""": _made,
-        "scalar_tensor dot vdot trace _is_all_true _is_any_true": lambda a: [[]],
-        "arange": _arange,
-        "linspace logspace": lambda a: [[a.steps]],
-        "randperm": lambda a: [[a.n]],
-        "eye": lambda a: [[a.n, getattr(a, "m", a.n)]],
-        """sum nansum mean prod amax amin aminmax max min argmax argmin all any var std var_mean std_mean
-    logsumexp linalg_vector_norm norm median nanmedian mode kthvalue count_nonzero""": _reduction,
-        "topk": lambda a: [put(a.self.size, a.dim, a.k)] * 2,
-        "multinomial": lambda a: [put(a.self.size, -1, a.num_samples)],
-        "histc": lambda a: [[a.bins]],
-        "searchsorted": _like("self"),
-        "isin": _like("elements"),
-        "mm bmm _int_mm": lambda a: _product(a.self, a.mat2),
-        "mv": lambda a: _product(a.self, a.vec),
-        "addmm _addmm_activation": lambda a: _product(a.mat1, a.mat2, a.self),
-        "addmv": lambda a: _product(a.mat, a.vec, a.self),
-        "baddbmm": lambda a: _product(a.batch1, a.batch2, a.self),
-        "addbmm": lambda a: [[a.batch1.size[1], a.batch2.size[2]]],
-        "addr": lambda a: [[*a.vec1.size, *a.vec2.size]],
-        "_grouped_mm": _grouped_product,
-        "_cdist_forward _euclidean_dist": lambda a: [
-            [*broadcast(a.x1.size[:-2], a.x2.size[:-2]), a.x1.size[-2], a.x2.size[-2]]
-        ],
-        "cat": _cat,
-        "stack": _stack,
-        "repeat": _repeat,
-        "embedding": lambda a: [[*a.indices.size, *a.weight.size[1:]]],
-        "embedding_dense_backward": _embedding_backward,
-        "index _unsafe_index": lambda a: [_indexed(a.self, a.indices)],
-        "index_select": lambda a: [put(a.self.size, a.dim, product(a.index.size))],
-        "take": _like("index"),
-        "gather": _gather,
-        "scatter scatter_add scatter_reduce": _scatter,
-        "index_add index_copy index_reduce": _index_write,
-        "slice_backward": _view_backward(
-            lambda a, x: views.slice_(x, a.dim, a.start, a.end, a.step)
-        ),
-        "select_backward": _view_backward(lambda a, x: views.select(x, a.dim, a.index)),
-        "diagonal_backward unfold_backward": _like("input_sizes"),
-        "native_layer_norm native_layer_norm_backward": _layer_norm,
-        "native_batch_norm": _batch_norm,
-        "native_batch_norm_backward": lambda a: [a.input.size, *[a.input.size[1:2]] * 2],
-        "native_group_norm": lambda a: [a.input.size, *[[a.N, a.group]] * 2],
-        "native_group_norm_backward": lambda a: [a.input.size, [a.C], [a.C]],
-        "convolution": _convolution,
-        "convolution_backward": lambda a: [a.input.size, a.weight.size, a.grad_output.size[1:2]],
-        "max_pool1d": _pool(1),
-        "max_pool2d_with_indices avg_pool2d": _pool(2),
-        "max_pool3d_with_indices avg_pool3d": _pool(3),
-        """_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
-    upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""": _resized,
-        """upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    hardshrink_backward _prelu_kernel _prelu_kernel_backward floor_divide rsub complex polar
+    masked_fill linalg_cross
+    """: pointwise,
+    "_softmax_backward_data _log_softmax_backward_data": lambda a: [
+        same(a.output.size, a.grad_output.size)
+    ],
+    "copy": lambda a: [_within(a.self.size, a.src)],
+    """
+    empty zeros ones full rand randn randint new_empty new_zeros new_ones new_full empty_strided
+    new_empty_strided empty_permuted
+    """: _made,
+    "scalar_tensor dot vdot trace dist _is_all_true _is_any_true": lambda a: [[]],
+    "_assert_async _linalg_check_errors _assert_tensor_metadata": lambda a: [],
+    "arange": _arange,
+    "linspace logspace": lambda a: [[a.steps]],
+    "randperm": lambda a: [[a.n]],
+    "eye": lambda a: [[a.n, getattr(a, "m", a.n)]],
+    """
+    sum nansum mean prod amax amin aminmax max min argmax argmin all any var std var_mean std_mean
+    logsumexp linalg_vector_norm norm median nanmedian mode kthvalue count_nonzero
+    """: _reduction,
+    "topk": lambda a: [put(a.self.size, a.dim, a.k)] * 2,
+    "multinomial": lambda a: [put(a.self.size, -1, a.num_samples)],
+    "histc": lambda a: [[a.bins]],
+    "nonzero_static": lambda a: [[a.size, len(a.self.size)]],
+    "isin": _like("elements"),
+    "mm bmm _int_mm": lambda a: _product(a.self, a.mat2),
+    "mv": lambda a: _product(a.self, a.vec),
+    "addmm _addmm_activation": lambda a: _product(a.mat1, a.mat2, a.self),
+    "addmv": lambda a: _product(a.mat, a.vec, a.self),
+    "baddbmm": lambda a: _product(a.batch1, a.batch2, a.self),
+    "addbmm": lambda a: [[a.batch1.size[1], a.batch2.size[2]]],
+    "addr": lambda a: [[*a.vec1.size, *a.vec2.size]],
+    "_grouped_mm": _grouped_product,
+    "_cdist_forward _euclidean_dist": lambda a: [
+        [*broadcast(a.x1.size[:-2], a.x2.size[:-2]), a.x1.size[-2], a.x2.size[-2]]
+    ],
+    "linalg_cholesky_ex linalg_inv_ex": lambda a: _square(a)[::2],
+    "_linalg_det": lambda a: [_square(a)[at] for at in (2, 0, 1)],
+    "_linalg_slogdet": lambda a: [_square(a)[at] for at in (2, 2, 0, 1)],
+    "_fft_r2c _fft_c2r _fft_c2c": _fft,
+    "cat": _cat,
+    "stack": _stack,
+    "repeat": _repeat,
+    "diag_embed": _diag_embed,
+    **{f"{name}_copy": _copy_of(view) for name, view in views.RULES.items()},
+    "embedding": lambda a: [[*a.indices.size, *a.weight.size[1:]]],
+    "embedding_dense_backward": _embedding_backward,
+    "_embedding_bag _embedding_bag_forward_only": _bags,
+    "_embedding_bag_backward _embedding_bag_dense_backward": lambda a: [
+        [a.num_weights, a.grad.size[1]]
+    ],
+    "index _unsafe_index": lambda a: [_indexed(a.self, a.indices)],
+    "index_select": lambda a: [put(a.self.size, a.dim, product(a.index.size))],
+    "take": _like("index"),
+    "gather": _gather,
+    "scatter scatter_add scatter_reduce": _scatter,
+    "index_add index_copy index_reduce": _index_write,
+    "slice_backward": _view_backward(lambda a, x: views.slice_(x, a.dim, a.start, a.end, a.step)),
+    "select_backward": _view_backward(lambda a, x: views.select(x, a.dim, a.index)),
+    "diagonal_backward unfold_backward": _like("input_sizes"),
+    "masked_scatter_backward": _like("sizes"),
+    "native_layer_norm native_layer_norm_backward": _layer_norm,
+    "native_batch_norm": _batch_norm,
+    "native_batch_norm_backward": lambda a: [a.input.size, *[a.input.size[1:2]] * 2],
+    "native_group_norm": lambda a: [a.input.size, *[[a.N, a.group]] * 2],
+    "native_group_norm_backward": lambda a: [a.input.size, [a.C], [a.C]],
+    "convolution": _convolution,
+    "convolution_backward": lambda a: [a.input.size, a.weight.size, a.grad_output.size[1:2]],
+    "im2col": _columns,
+    "max_pool1d": _pool(1),
+    "max_pool2d_with_indices avg_pool2d": _pool(2),
+    "max_pool3d_with_indices avg_pool3d": _pool(3),
+    """
+    _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d max_unpool2d
+    max_unpool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_bilinear2d_aa
+    _upsample_bicubic2d_aa
+    """: _resized,
+    """
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
     upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
-    upsample_trilinear3d_backward""": _like("input_size"),
-        """max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
+    upsample_trilinear3d_backward _upsample_nearest_exact1d_backward
+    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+    """: _like("input_size"),
+    """
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
     avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward glu_backward
     adaptive_max_pool2d_backward adaptive_max_pool3d_backward reflection_pad1d_backward
     reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward nll_loss_backward nll_loss2d_backward
     mse_loss_backward smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward
-    soft_margin_loss_backward log_sigmoid_backward""": _like("self"),
-        "constant_pad_nd": lambda a: _padded(a.self, a.pad),
-        """reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d""": lambda a: _padded(a.self, a.padding),
-        "glu": lambda a: [put(a.self.size, a.dim, a.self.size[a.dim] // 2)],
-        "grid_sampler_2d grid_sampler_3d": lambda a: [[*a.input.size[:2], *a.grid.size[1:-1]]],
-        "grid_sampler_2d_backward grid_sampler_3d_backward": _like("input", "grid"),
-        """mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
-    soft_margin_loss""": _loss,
-        "nll_loss_forward nll_loss2d_forward": _nll_loss,
-        "_scaled_dot_product_flash_attention_for_cpu": _attention,
-        "_scaled_dot_product_flash_attention_for_cpu_backward": _like("query", "key", "value"),
-        "_scaled_dot_product_efficient_attention": _efficient_attention,
-        "_scaled_dot_product_efficient_attention_backward": _like(
-            "query", "key", "value", "attn_bias"
-        ),
-        "_transformer_encoder_layer_fwd": _like("src"),
-        "_thnn_fused_gru_cell": lambda a: [a.hx.size, [a.hx.size[0], 5 * a.hx.size[1]]],
-        "_thnn_fused_lstm_cell": _like("cx", "cx", "input_gates"),
-    }
-)
+    soft_margin_loss_backward log_sigmoid_backward multi_margin_loss_backward
+    """: _like("self"),
+    "_cdist_backward": lambda a: [[*broadcast(a.x1.size[:-2], a.x2.size[:-2]), *a.x1.size[-2:]]],
+    "constant_pad_nd": lambda a: _padded(a.self, a.pad),
+    """
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d
+    """: lambda a: _padded(a.self, a.padding),
+    "glu": lambda a: [put(a.self.size, a.dim, a.self.size[a.dim] // 2)],
+    "grid_sampler_2d grid_sampler_3d": lambda a: [[*a.input.size[:2], *a.grid.size[1:-1]]],
+    "grid_sampler_2d_backward grid_sampler_3d_backward": _like("input", "grid"),
+    """
+    mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+    soft_margin_loss
+    """: _loss,
+    "nll_loss_forward nll_loss2d_forward multi_margin_loss": _nll_loss,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _like("query", "key", "value"),
+    "_scaled_dot_product_efficient_attention": _efficient_attention,
+    "_scaled_dot_product_efficient_attention_backward": _like("query", "key", "value", "attn_bias"),
+    "_transformer_encoder_layer_fwd": _like("src"),
+    "mkldnn_rnn_layer": lambda a: [put(a.input.size, 2, a.hidden_size), a.hx_.size, a.cx_.size],
+    "_thnn_fused_gru_cell": lambda a: [a.hx.size, [a.hx.size[0], 5 * a.hx.size[1]]],
+    "_thnn_fused_gru_cell_backward": _fused_gru_backward,
+    "_thnn_fused_lstm_cell": _like("cx", "cx", "input_gates"),
+    "_thnn_fused_lstm_cell_backward_impl": lambda a: [
+        a.workspace.size,
+        a.cx.size,
+        a.workspace.size[1:],
+    ],
+}
+RULES = {name: rule for text, rule in _RULES.items() for name in names(text)}
 
 
-def shapes_of(name: str, is_pointwise: bool, arguments: dict[str, Any]) -> Sequence[Shape]:
+def shapes_of(op: Operator, arguments: dict[str, Any]) -> Sequence[Shape]:
     """Raises, for an operator with no rule or for a case that its rule does not know."""
-    stem = name.removesuffix("_")
+    facts, given = facts_of(op), private_torch.defaults(op) | arguments
+    call = Call(**{name: given[name] for name in facts.parameters})
+    stem = facts.name.removesuffix("_")
     if stem.startswith("_foreach_") and stem not in ("_foreach_norm", "_foreach_max"):
-        return _foreach(Call(**arguments))
-    return (pointwise if is_pointwise and stem not in RULES else RULES[stem])(Call(**arguments))
+        return _foreach(call)
+    return (pointwise if facts.is_pointwise and stem not in RULES else RULES[stem])(call)

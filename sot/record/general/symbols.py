@@ -6,6 +6,7 @@ present example's answer, and so becomes a condition.
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -173,8 +174,10 @@ class StandIn(Tensor):
 def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Answer a call that makes a view of a stand-in, or asks about its sizes."""
     name, first = operator_name(op), args[0] if args else None
-    if name == "size":  # C++ wants plain ints
-        return [pinned(size) for size in first.window.size]  # type: ignore[union-attr]
+    if name in ("size", "stride"):  # C++ wants plain ints
+        return [pinned(size) for size in getattr(args[0].window, name)]
+    if name == "_has_compatible_shallow_copy_type":
+        return True
     if name == "is_same_size":
         one, other = (x.window.size for x in args)
         return len(one) == len(other) and all(require(a == b) for a, b in zip(one, other))  # noqa: B905
@@ -182,7 +185,9 @@ def without_kernel(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if rule is None or type(first) is not StandIn or op is torch.ops.aten.view.dtype:
         raise Refused("fixed-sizes", f"{op} came in a dry run, but not in the recording")
     found = rule(*from_torch(args), *from_torch([*kwargs.values()]))
-    made = map_leaves(lambda view: StandIn.of(view, first.dtype, first.device), found)
+    is_foreign = first.is_inference() != torch.is_inference_mode_enabled()
+    with torch.inference_mode(first.is_inference()) if is_foreign else nullcontext():
+        made = map_leaves(lambda view: StandIn.of(view, first.dtype, first.device), found)
     if not name.endswith("_"):
         return made
     first.data, first.window = made, made.window

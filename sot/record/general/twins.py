@@ -17,8 +17,11 @@ from sot.ir.expressions import Expr, apply, kind_of
 from sot.ir.sizes import pinned, require
 from sot.ir.views import check
 from sot.record.general.symbols import compute, from_torch, map_symbols, to_torch
+from sot.trees import leaves
 
 _aten = torch.ops.aten
+_LSTM = 2
+"""oneDNN's number for that kind of recurrent layer."""
 
 
 def _arithmetic(op: str) -> Callable[[Any, Any], Any]:
@@ -103,6 +106,27 @@ def lstm_cell(
     return leave * c.tanh(), c
 
 
+def lstm(x: Tensor, state: Any, weights: Any, *settings: Any) -> Any:
+    """As oneDNN runs it, a layer and a direction at a time."""
+    has_biases, layers, dropout, trains, both_ways, batch_first = settings
+    if not (x.is_cpu and has_biases):
+        return torch.lstm(x, state, weights, *settings)
+    x = (x.transpose(0, 1) if batch_first else x).contiguous()
+    h, c = (part.contiguous() for part in state)
+    check(from_torch((x.shape[1] == h.shape[1]) & (x.shape[1] == c.shape[1])))
+    ways, ends = 1 + both_ways, []
+    fixed = _LSTM, h.shape[2], layers, True, both_ways, batch_first, trains
+    for layer in range(layers):
+        for at in range(layer * ways, (layer + 1) * ways):
+            own = weights[4 * at : 4 * at + 4]
+            ends.append(_aten.mkldnn_rnn_layer(x, *own, h[at], c[at], at % ways > 0, [], *fixed))
+        x = torch.cat([end[0] for end in ends[-2:]], -1) if both_ways else ends[-1][0]
+        if dropout and trains and layer < layers - 1:
+            x = torch.dropout(x, dropout, True)
+    h, c = (torch.stack([end[at] for end in ends]) for at in (1, 2))
+    return x.transpose(0, 1) if batch_first else x, h, c
+
+
 def interpolate(
     input: Tensor,
     size: Any = None,
@@ -113,8 +137,9 @@ def interpolate(
     antialias: bool = False,
 ) -> Any:
     rank = input.ndim - 2
-    name = f"upsample_{mode}{rank}d"
-    if recompute_scale_factor or antialias or not hasattr(_aten, name):
+    name = f"upsample_{mode.replace('-', '_')}{rank}d{'_aa' * antialias}"
+    op = getattr(_aten, name, None) or getattr(_aten, f"_{name}", None)
+    if op is None:
         settings = mode, align_corners, recompute_scale_factor, antialias
         return functional.interpolate(input, size, scale_factor, *settings)
     given = scale_factor if size is None else size
@@ -123,13 +148,32 @@ def interpolate(
         scales = [float(scale) for scale in each]
         pairs = zip(from_torch([*input.shape[2:]]), scales, strict=True)
         each = [to_torch(apply("trunc", n * scale)) for n, scale in pairs]
-    corners = [] if mode == "nearest" else [bool(align_corners)]
-    return getattr(_aten, name).default(input, each, *corners, *scales)
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    return op.default(input, each, *corners, *[] if recompute_scale_factor else scales)
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    settings = kernel_size, stride or kernel_size, padding, dilation
+    if not (return_indices or (input.requires_grad and torch.is_grad_enabled())):
+        return functional.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode)
+    planar = [[first, *leaves(x)] for first, x in zip((1, 1, 0, 1), settings, strict=True)]
+    values, places = _aten.max_pool2d_with_indices(input.unsqueeze(-2), *planar, ceil_mode)
+    return (values.squeeze(-2), places.squeeze(-2)) if return_indices else values.squeeze(-2)
 
 
 TWINS: dict[Any, Callable[..., Any]] = {
     len: lambda x: x.shape[0] if isinstance(x, Tensor) else len(x),
     torch.gru_cell: gru_cell,
     torch.lstm_cell: lstm_cell,
+    torch.lstm: lstm,
     functional.interpolate: interpolate,
+    functional.max_pool1d: max_pool1d,
 }
