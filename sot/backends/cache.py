@@ -34,6 +34,8 @@ class Sighting:
     """What those calls have taken."""
     looked_at: tuple[int, int] = 1, 0
     """Its count and the cache's calls, when it was last asked whether it is frequent."""
+    first_call: int = 0
+    """The cache's calls, when it first came."""
 
     def postpone(self) -> None:
         """Take back the last sighting, so that the key is due again when it next comes."""
@@ -68,7 +70,7 @@ class Cache:
             self._sightings.clear()
         self.calls += 1
         if (seen := self._sightings.get(hash(key))) is None:
-            seen = self._sightings[hash(key)] = Sighting(looked_at=(1, self.calls))
+            seen = self._sightings[hash(key)] = Sighting(looked_at=(1, self.calls), first_call=self.calls)
             self._latest_new_key = self.calls
         seen.count += 1
         return seen

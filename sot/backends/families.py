@@ -39,8 +39,11 @@ class Family:
         self._latest: deque[tuple[Any, tuple[int, ...]]] = deque(maxlen=_MOST_SAMPLES)
         self._misses = self._attempts = 0
 
-    def is_due(self, key: Key, inputs: Sequence[Any], is_new: bool) -> bool:
-        """Note a call that no plan served. Attempts may be vain, so they come ever more rarely."""
+    def is_due(self, key: Key, inputs: Sequence[Any], is_new: bool, is_recorded: bool) -> bool:
+        """Note a call that no plan served. Attempts may be vain, so they come ever more rarely.
+
+        A call that `is_recorded` in any case may as well give a general plan.
+        """
         if self.is_closed or len(self.plans) >= _MOST_PLANS:
             return False
         if is_new:
@@ -50,6 +53,8 @@ class Family:
         if not flags.SOT_TIERING.get():
             return self._inherits or len(self._first) > 1
         least = 1 if self._inherits else _FEWEST_SIZES
+        if is_recorded and len(self._first) >= least and self._attempts <= len(self.plans):
+            return True
         return self._misses >= least << max(self._attempts - 1, 0)
 
     def attempt(self, key: Key, inputs: Sequence[Any], pinned: bytes) -> list[Sample]:

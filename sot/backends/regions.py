@@ -227,7 +227,7 @@ class Region:
                 assert family is not None
                 family.plans = [other for other in family.plans if other is not general]
                 continue
-            if seen.count >= general.driver.calls_before_exact and self._cache.is_due(key, seen):
+            if general.driver.deserves_exact(seen.count, self._cache.calls - seen.first_call):
                 if own := self._make_exact(key, seen, general, replace(stored, sizes=sizes)):
                     return own, own.replay.run, sizes
             return stored, partial(stored.replay.run_at, sizes), sizes
@@ -286,11 +286,11 @@ class Region:
 
     def _miss(self, key: Key, inputs: Sequence[Any], seen: Sighting) -> tuple[Any, ...]:
         self.misses += 1
-        start, family = perf_counter(), None
+        start, family, is_due = perf_counter(), None, self._cache.is_due(key, seen)
         if self._solve is not None and seen.count > 0 and type(key[1]) is bytes:
             family = self._cache.family(key)
-            family = family if family.is_due(key, inputs, seen.count == 1) else None
-        is_due = self._cache.is_due(key, seen) or family is not None
+            family = family if family.is_due(key, inputs, seen.count == 1, is_due) else None
+        is_due = is_due or family is not None
         if is_due and self._lock.acquire(blocking=False):
             try:
                 if driver := self._admit(key, inputs, seen):

@@ -10,6 +10,9 @@ from sot.ir.plan import Kernel, Plan
 from sot.record.target import Target
 from sot.refusals import Refusal
 
+_CALLS_BEFORE_EXACT, _LONGEST_GAP = 64, 8
+"""A size rules if it comes once in this many calls."""
+
 
 class LoadedPlan(Protocol):
     """A plan, ready to run."""
@@ -42,8 +45,12 @@ class Improvable(Protocol):
 
 
 class Driver(Target):
-    calls_before_exact = 64
-    """How often a general plan must serve one size before that gets a replay of its own."""
+    def deserves_exact(self, count: int, calls: int) -> bool:
+        """Whether a size gets a replay of its own, now that it has had `count` of these calls.
+
+        Fixed sizes let passes and fusion do a little more, which only pays for a size that rules.
+        """
+        return not count % _CALLS_BEFORE_EXACT and calls <= _LONGEST_GAP * count
 
     def available(self) -> bool:
         """Whether this thread may record now."""

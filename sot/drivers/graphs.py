@@ -33,7 +33,7 @@ from sot.trees import tensors_in
 
 _MOST_LEASES = 8
 """Forwards with one set of addresses that may wait for their backward at once."""
-_FEWEST_SAVED_LAUNCHES = 4
+_FEWEST_SAVED_LAUNCHES = _CALLS_BEFORE_CAPTURE = 4
 _MOST_WASTE = 32 << 20
 """A pool that would grow from more than this beyond a new graph's need is replaced."""
 _LONGEST_PAUSE = 4096
@@ -103,7 +103,10 @@ class GraphDevice(Protocol):
 class GraphDriver(Driver):
     device: GraphDevice
 
-    calls_before_exact = 2
+    def deserves_exact(self, count: int, calls: int) -> bool:
+        """A capture costs a few calls, and saves their launches."""
+        is_frequent = count == _CALLS_BEFORE_CAPTURE and calls <= budget.MOST_KEYS * count
+        return is_frequent or not count % budget.SIGHTINGS_TO_EVICT
 
     def objection(self, kernel: Kernel, plan: Plan) -> Refusal | None:
         return foreign_device(kernel, plan, self.device.owns) or graph_rules.objection(kernel, plan)
@@ -129,7 +132,7 @@ class GraphDriver(Driver):
 
     def load_general(self, plan: Plan) -> GeneralReplay:
         """Its kernels are launched one by one, from native code."""
-        replay = NativeReplay(native.runtime(), plan, is_fused=False)
+        replay = NativeReplay(native.runtime(), plan, on_host=False)
         self.device.finish()
         return replay
 

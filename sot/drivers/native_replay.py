@@ -33,16 +33,16 @@ class NativeReplay:
 
     pools = ()
 
-    def __init__(self, runtime: Any, plan: Plan, is_fused: bool = True) -> None:
+    def __init__(self, runtime: Any, plan: Plan, on_host: bool = True) -> None:
         self.nbytes = footprint(plan)
         self._runtime, self._run = runtime, runtime.run
-        lower = host_program.lower if is_fused else host_program.as_recorded
+        lower = host_program.lower if on_host else host_program.as_recorded
         try:
             self._plain = self._load(lower(plan), plan.kernels)
         except (OverflowError, RuntimeError, TypeError) as error:
             raise Refused("runtime", f"the native runtime cannot call a kernel: {error}") from None
         self._variants: list[_Loaded] = []
-        self._upgrade = Upgrade(plan) if plan.kernels and is_fused else None
+        self._upgrade = Upgrade(plan) if plan.kernels and on_host else None
         self._place, self._is_general = plan.place, bool(plan.variables)
 
     @property

@@ -28,7 +28,7 @@ _CONTINUE, _PUSH, _RAISE, _INTERRUPT = Arrival
 class Call:
     """The state of a call that takes more than one hit."""
 
-    __slots__ = ("first", "idle", "is_large", "is_native", "root")
+    __slots__ = ("first", "idle", "is_large", "is_native", "root", "turns")
 
     def __init__(self, root: Root) -> None:
         self.root = root
@@ -37,6 +37,8 @@ class Call:
         self.is_native = False
         """Whether CPython runs all the rest."""
         self.idle = 0
+        self.turns: dict[Segment, int] = {}
+        """The operations that each small segment has run."""
 
     def enter(self, point: Point, state: list[Any]) -> Outcome | None:
         """Run the segment at a point. None means that CPython must take the top frame."""
@@ -85,6 +87,11 @@ class Call:
             self.first = segment
         if segment.size:
             self.is_large, self.idle = self.is_large or segment.is_large, 0
+            if segment.may_be_a_turn:
+                total = self.turns[segment] = self.turns.get(segment, 0) + segment.size
+                if total >= self.root.settings.min_graph_size:
+                    self.is_large = True
+                    segment.count_turns()
         else:
             self.idle += 1
             if self.idle == _LONGEST_IDLE:

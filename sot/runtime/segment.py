@@ -18,6 +18,7 @@ from sot.trace.codegen import Recording, Source, generate
 from sot.trace.graph import LazyModule, build_graph
 
 _LONGEST_WATCH = 10_000
+_FEWEST_IN_A_TURN, _HOT_TURN = 3, 32
 _serials = count(1)
 
 
@@ -45,6 +46,12 @@ class Segment:
         self.run: Run = self._first_run
         self.source: Source | None = None
         self._recovery = Recovery(self.recording.graph, self.place)
+        self.may_be_a_turn = (
+            self.size >= _FEWEST_IN_A_TURN
+            and not (self.is_large or self.recording.graph.is_distributed)
+            and backends.weighs_cost(backend, settings.ir_mode)
+        )
+        """Whether it is small, and would count with all its turns if a loop kept running it."""
 
     @property
     def graph_module(self) -> GraphModule | None:
@@ -60,6 +67,13 @@ class Segment:
         if symbol is None:
             return "a size inside the graph differs"
         return explain_miss(symbol, state)
+
+    def count_turns(self) -> None:
+        """One call has run it for MIN_GRAPH_SIZE operations, as if its loop were unrolled."""
+        if self.runs >= _HOT_TURN:
+            counters.graphs += 1
+            self.is_large, self.may_be_a_turn, self.number = True, False, counters.graphs
+            self.run = self._first_run
 
     def _first_run(self, *state: Any) -> Any:
         may_skip = self.is_first and not self.is_large

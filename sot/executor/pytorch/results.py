@@ -27,7 +27,9 @@ def validate(trace: Trace, op: TensorOperation, result: Any, layout: int, wrote:
         elif isinstance(result, tuple | list):
             fits = all(i is None or type(i) in TENSORS and is_ordinary(i) for i in result)
             if fits and layout != FIXED and _count_may_change(op):
-                trace.graph.ensure_checkable(Node(len, (), None, layout == BY_DATA))
+                # Nearly every size gives as many chunks as were asked for.
+                on_data = layout == BY_DATA and "chunk" not in op.name
+                trace.graph.ensure_checkable(Node(len, (), None, on_data))
                 trace.ensure_steady(len(result))
         else:
             fits = result is None and (wrote or op.custom)

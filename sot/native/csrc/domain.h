@@ -16,8 +16,9 @@ class Domain {
     KeyPart::decode(sizes, given_);
     if (given_.size() != expected_.size()) Py_RETURN_NONE;
     for (size_t i = 0; i < origins_.size(); i++) {
-      variables_[i] = given_.at(origins_[i]);
-      if (variables_[i] < 2 || variables_[i] >= Formulas::kLargest) Py_RETURN_NONE;
+      const double value = std::abs(static_cast<double>(given_.at(origins_[i])));
+      if (value < 2 || value >= Formulas::kLargest) Py_RETURN_NONE;
+      variables_[i] = value;
     }
     if (!formulas_.evaluate(variables_) || given_ != expected_) Py_RETURN_NONE;
     c10::SmallVector<at::Scalar, 16> values(variables_.begin(), variables_.end());

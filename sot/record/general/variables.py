@@ -103,13 +103,14 @@ class Variables:
         return sizes[-1]
 
     def _size(self, position: int, origin: int, is_own: bool = False) -> Size:
-        column = self._columns[position]
-        if not is_own and (not LEAST <= column[0] < LIMIT or len(set(column)) == 1):
-            return column[0]
+        column, value = self._columns[position], self._columns[position][0]
+        if not is_own and (not LEAST <= abs(value) < LIMIT or len(set(column)) == 1):
+            return value
+        column = tuple(map(abs, column))
         if is_own or column not in self._by_column:
-            self._by_column[column] = self.example.add_variable(column[0])
+            self._by_column[column] = self.example.add_variable(abs(value))
             self.domain.origins.append(origin)
-        return self._by_column[column]
+        return self._by_column[column] * (1 if value > 0 else -1)
 
 
 def _largest(sizes: list[Size]) -> Size:
