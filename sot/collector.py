@@ -14,12 +14,12 @@ def uncollected(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        was_enabled = gc.isenabled()
+        if not gc.isenabled():  # whoever has stopped it, in any thread, starts it again
+            return function(*args, **kwargs)
         gc.disable()
         try:
             return function(*args, **kwargs)
         finally:
-            if was_enabled:
-                gc.enable()
+            gc.enable()
 
     return run

@@ -39,7 +39,9 @@ def audited(role):
                 break
         else:
             return region._eager(inputs)
-        recorder = Recorder(region._subgraph, inputs, set(), general.driver, {})
+        marked = zip(region._subgraph.inputs, inputs, region._pinned, strict=True)
+        varying = {node for node, value, pin in marked if type(value) in (int, float) and not pin}
+        recorder = Recorder(region._subgraph, inputs, varying, general.driver, {})
         outputs = recorder.run()
         faults.extend(differences(exact(general.plan, sizes), recorder.plan))
         return outputs

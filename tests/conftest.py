@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from sot import disk_cache, flags, native
+
 pytest_plugins = ["pytester"]
 
 # Set in the environment so that it reaches subprocesses, and a test's own guard overrides it.
@@ -20,6 +22,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_notes(request, monkeypatch):
+    """A test does not start from what an earlier one has left on disk, unless it says where."""
+    if "own_cache" not in request.fixturenames:
+        monkeypatch.setattr(disk_cache, "read", lambda subject: None)
+        monkeypatch.setattr(disk_cache, "write", lambda subject, data: None)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """An empty disk cache, beside the runtime that is loaded already."""
+    native.loader.settle()
+    with flags.cache_dir_guard(tmp_path):
+        yield tmp_path
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ class Cache:
             self._sightings.clear()
         self.calls += 1
         if (seen := self._sightings.get(hash(key))) is None:
-            seen = self._sightings[hash(key)] = Sighting(looked_at=(1, self.calls), first_call=self.calls)
+            seen = self._sightings[hash(key)] = Sighting(
+                looked_at=(1, self.calls), first_call=self.calls
+            )
             self._latest_new_key = self.calls
         seen.count += 1
         return seen

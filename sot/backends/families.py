@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sot import flags, native
+from sot.backends.archive import Archive
 from sot.drivers.driver import Driver
 from sot.ir.plan import Plan
 from sot.record.general.variables import Sample
@@ -33,7 +34,8 @@ class Family:
     def __init__(self, inherits: bool) -> None:
         self.plans: list[General] = []
         """The list is replaced, never changed, so threads need no lock."""
-        self.is_closed = False
+        self.is_closed, self.is_new = False, not inherits
+        self.archive: Archive | None = None
         self._inherits = inherits
         self._first: list[tuple[Any, tuple[int, ...]]] = []
         self._latest: deque[tuple[Any, tuple[int, ...]]] = deque(maxlen=_MOST_SAMPLES)

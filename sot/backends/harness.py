@@ -1,6 +1,7 @@
 """Wrap a replay in its host work: arithmetic, mode switches, autograd, the outputs' structure."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.fx import Node
 
 from sot import private_torch
 from sot.drivers.budget import Harness
+from sot.ir.domain import Domain
 from sot.ir.nodes import call_name
 from sot.ir.source import FunctionWriter, Name
 from sot.ir.subgraph import Subgraph, to_function
@@ -22,23 +24,52 @@ from sot.trees import map_leaves
 Reporter = Callable[[Refusal], None]
 
 
+@dataclass(frozen=True)
+class Errands:
+    """What a plan leaves to Python. The values of a general plan hold symbols."""
+
+    slots: dict[Node, type]
+    arithmetic: list[Node]
+    known: dict[Node, Any]
+    """What that arithmetic takes from the graph's other nodes."""
+    switches: list[Node]
+    template: list[Any]
+    sealed: dict[int, Any]
+    uses_autograd: bool
+    needs_grad_mode: bool
+    """Autograd refuses differentiable writes to a view that was made without it."""
+
+    @classmethod
+    def of(cls, recorder: Recorder, dry: Follower | None = None) -> "Errands":
+        slots, values = recorder.slots, (dry or recorder).known
+        used = [arg for node in slots.arithmetic for arg in node.all_input_nodes]
+        return cls(
+            slots.kinds,
+            slots.arithmetic,
+            {node: values[node] for node in used if node in recorder.known},
+            recorder.switches,
+            (dry or recorder).template,
+            recorder.sealed,
+            recorder.lineage.is_active,
+            recorder.turns_grad_on and any(output.is_view for output in recorder.plan.outputs),
+        )
+
+
 def harness(
     subgraph: Subgraph,
-    recorder: Recorder,
-    general: Follower | None,
+    errands: Errands,
+    domain: Domain | None,
     pair: Pair | None,
     forced: bool,
     report: Reporter,
 ) -> Harness | None:
-    """None, if the replay needs no help. A general plan's domain gets the sizes that this needs."""
-    slots, arithmetic = recorder.slots.kinds, recorder.slots.arithmetic
-    template, known = (general or recorder).template, (general or recorder).known
-    returned = [Returned(index) for index in range(len(recorder.plan.outputs))]
-    passed = [output for output in template if isinstance(output, Node)]
-    flat = all(type(output) is Returned for output in template)
-    work = slots or arithmetic or recorder.switches or recorder.sealed or recorder.lineage.is_active
-    if flat and template == returned and not work:
+    """None, if the replay needs no help. The domain is given the results that this needs of it."""
+    slots, arithmetic, template = errands.slots, errands.arithmetic, errands.template
+    is_flat = all(type(mark) is Returned and mark.index == at for at, mark in enumerate(template))
+    work = slots or arithmetic or errands.switches or errands.sealed or errands.uses_autograd
+    if is_flat and not work:
         return None
+    passed = [output for output in template if isinstance(output, Node)]
     writer = FunctionWriter("harness", ["replay", "inputs", "sizes"])
     numbers = [*slots, *passed]
     positions = {node: at for at, node in enumerate(numbers)}
@@ -50,36 +81,34 @@ def harness(
             return Name(writer.call(writer.constant(torch.Size), [[*map(refer, leaf)]], {}))
         if type(leaf) is slice:
             return slice(*map(refer, (leaf.start, leaf.stop, leaf.step)))
-        if general is not None and type(leaf) in SYMBOLS:
-            general.domain.results.append(from_torch(leaf))
-            return Name(f"sizes[{general.plan.variables + len(general.domain.results) - 1}]")
+        if domain is not None and type(leaf) in SYMBOLS:
+            domain.results.append(from_torch(leaf))
+            return Name(f"sizes[{len(domain.origins) + len(domain.results) - 1}]")
         return Name(f"numbers[{positions[leaf]}]") if isinstance(leaf, Node) else leaf
 
-    if recorder.lineage.is_active:
+    if errands.uses_autograd:
         check = partial(_needs_eager_autograd, subgraph, pair, forced, report)
         writer.line(f"if {writer.constant(check)}(inputs): return None")
     if numbers or arithmetic:
-        used = {arg: None for node in arithmetic for arg in node.all_input_nodes}
-        given = [node for node in used if node in recorder.known and node not in subgraph.inputs]
+        given = [node for node in errands.known if node not in subgraph.inputs]
         compute = to_function(Subgraph([*subgraph.inputs, *given], arithmetic, numbers))
-        operands = [Name("*inputs"), *[map_leaves(refer, known[node]) for node in given]]
+        operands = [Name("*inputs"), *[map_leaves(refer, errands.known[node]) for node in given]]
         # The arithmetic is pure, so an eager run raises the same error at its proper place.
         writer.line(f"try: numbers = {writer.call(writer.constant(compute), operands, {})}")
         writer.line("except Exception: return None")
     for slot, kind in enumerate(slots.values()):
         writer.line(f"if type(numbers[{slot}]) is not {kind.__name__}: return None")
     run = f"tensors = replay(inputs, {'numbers' if slots else '()'})"
-    if recorder.turns_grad_on and any(output.is_view for output in recorder.plan.outputs):
-        # Autograd refuses differentiable writes to a view that was made without grad mode.
+    if errands.needs_grad_mode:
         run = f"with {writer.constant(torch.enable_grad)}(): {run}"
     writer.line(run)
     writer.line("if tensors is None: return None")
-    for index, origin in recorder.sealed.items():
+    for index, origin in errands.sealed.items():
         seal = writer.constant(private_torch.set_view_origin)
         writer.line(writer.call(seal, [Name(f"tensors[{index}]"), origin], {}))
     if pair is not None:
         writer.line(f"tensors = {writer.constant(pair)}.attach(tensors, inputs, sizes)")
-    for node in recorder.switches:
+    for node in errands.switches:
         writer.line(writer.call(writer.constant(node.target), node.args, node.kwargs))
     writer.line(f"return {writer.expression(map_leaves(refer, tuple(template)))}")
     return writer.build()

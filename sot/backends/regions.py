@@ -3,16 +3,18 @@
 import logging
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import GraphModule, Node
 
 from sot import flags, native
-from sot.backends import advice, partition
+from sot.backends import advice, archive, partition
+from sot.backends.blueprints import Blueprint, Recorded, static_inputs
 from sot.backends.cache import Cache, Sighting
 from sot.backends.families import Family, General
 from sot.backends.harness import harness
@@ -20,12 +22,13 @@ from sot.collector import uncollected
 from sot.drivers import budget, export
 from sot.drivers.budget import Harness, Shelf, Stored, clock
 from sot.drivers.driver import Driver, Improvable
+from sot.drivers.upgrade import HOT
 from sot.flags import IrMode
 from sot.ir import modes
 from sot.ir.culprits import accuse_caller
 from sot.ir.modules import to_module
 from sot.ir.nodes import call_name
-from sot.ir.plan import Plan, Tally, exact
+from sot.ir.plan import Tally, exact
 from sot.ir.subgraph import Run, Subgraph, to_function
 from sot.ops.calls import operations_in
 from sot.private_torch import Operator
@@ -40,13 +43,10 @@ from sot.record.rerun import Rerun
 from sot.record.template import Template
 from sot.refusals import Refusal, Refused, Unreplayable, refusal_for, report
 from sot.report import Place, StrictModeError, counters, logger
-from sot.rewrites.decompose import decompose
 from sot.trees import tensors_in
 
 _FEWEST_NODES = 3
 """Below this, looking up a key costs what a replay saves."""
-_FEWEST_KERNELS_FOR_A_PAIR = 16
-"""Below this, a pair's own autograd nodes cost what it saves."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,15 +127,11 @@ class ReplayBackend(RecordingBackend):
         return self.choose(tensors)
 
 
-class _Recorded(NamedTuple):
-    """A call that has just been recorded."""
+class _Entangled(Exception):
+    """An output that the program can hook feeds another, unless the graph is cut at `cuts`."""
 
-    key: Key
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    recorder: Recorder
-    driver: Driver
-    static: list[bool]
+    def __init__(self, cuts: set[Node]) -> None:
+        self.cuts = cuts
 
 
 class Region:
@@ -289,6 +285,8 @@ class Region:
         start, family, is_due = perf_counter(), None, self._cache.is_due(key, seen)
         if self._solve is not None and seen.count > 0 and type(key[1]) is bytes:
             family = self._cache.family(key)
+            if family.is_new and self._recall(key, inputs, family):
+                return self.call(*inputs)
             family = family if family.is_due(key, inputs, seen.count == 1, is_due) else None
         is_due = is_due or family is not None
         if is_due and self._lock.acquire(blocking=False):
@@ -345,13 +343,20 @@ class Region:
         else:
             if recorder.slots.pinned:
                 self._pin(recorder.slots.pinned)
-            call = _Recorded(key, inputs, outputs, recorder, driver, self._static(inputs))
+            pair_of = partial(self._pair, inputs, outputs)
+            call = Recorded(
+                self._subgraph, inputs, recorder, driver, self._backend.ir_mode, pair_of
+            )
             try:
-                if samples and self._try_general(call, samples, before):
+                if not self._backend.ignores_cost:
+                    call.require_gain()
+                if samples and self._keep_general(key, call, outputs, samples, before):
                     return outputs
                 if not recorder.slots.pinned:
-                    return self._keep_exact(call) or outputs
+                    return self._keep_exact(key, call) or outputs
                 self._cache.sight(self._key(inputs))  # those ints may never recur
+            except _Entangled as entangled:
+                self._split(recorder, outputs, (), entangled.cuts)
             except StrictModeError:
                 raise
             except Exception as error:
@@ -399,114 +404,113 @@ class Region:
         self._pinned = bytes(pin or node in nodes for node, pin in marks)
         self._forget()
 
-    def _static(self, inputs: Sequence[Any]) -> list[bool]:
-        pairs = zip(self._subgraph.inputs, inputs, strict=True)
-        return [bool(node.meta.get("static")) for node, value in pairs for _ in tensors_in(value)]
-
-    def _pays(self, call: _Recorded) -> bool:
-        plan, is_pair = call.recorder.plan, call.recorder.differentiable
-        is_long_enough = not is_pair or plan.launches >= _FEWEST_KERNELS_FOR_A_PAIR
-        return self._backend.ignores_cost or is_long_enough and call.driver.pays(plan, call.static)
-
-    def _keep_exact(self, call: _Recorded) -> tuple[Any, ...] | None:
-        backend, plan, pair = self._backend, call.recorder.plan, None
-        if not self._pays(call):
-            raise Refused("no-gain", "a replay would save less time than it costs")
-        if call.recorder.differentiable:
-            (dry := Rerun(call.recorder)).run(self._subgraph, call.inputs)
-            if (pair := self._pair(call, dry)) is None:
-                return None
-            plan = pair.template.plan
-        plan = self._lowered(plan, call.static, call.driver)
-        stored = Stored(call.driver.load(plan, call.static), self._harness(call, None, pair))
+    def _keep_exact(self, key: Key, call: Recorded) -> tuple[Any, ...] | None:
+        backend, blueprint = self._backend, call.exact()
+        plan, static = blueprint.plan, static_inputs(self._subgraph, call.inputs)
+        if backend.ir_mode is not IrMode.TORCH and logger.isEnabledFor(logging.DEBUG):
+            module = to_module(export.Export(plan, static).subgraph, backend.ir_mode, backend.role)
+            text = module.print_readable(print_output=False)
+            logger.debug("Graph in IR mode %s:\n%s", backend.ir_mode.name, text)
+        stored = Stored(call.driver.load(plan, static), self._harness(blueprint))
         replaced: tuple[Any, ...] | None = backend.introduce(stored, call.recorder, call.inputs)
         if self._describe is None and backend.replays_natively:
-            stored.source = plan, call.static
-        self._store(call, call.key, stored)
+            stored.source = plan, static
+        self._store(key, stored, call.inputs, call.driver)
         return replaced
 
-    def _try_general(self, call: _Recorded, samples: list[Sample], modes_before: Any) -> bool:
+    def _keep_general(
+        self, key: Key, call: Recorded, outputs: Any, samples: list[Sample], modes_before: Any
+    ) -> bool:
         """Calls that no plan serves then run in parts, around the nodes that need exact sizes."""
-        dry, nodes, is_kept = Follower(call.recorder, samples), self._subgraph.nodes, False
+        dry, blueprint, nodes = Follower(call.recorder, samples), None, self._subgraph.nodes
         try:
             with modes.as_they_were(modes_before):
-                is_kept = self._pays(call) and self._keep_general(call, dry)
+                blueprint = call.general(dry, self._pinned)
+        except _Entangled:
+            raise
         except Exception as error:
             refusal = refusal_for(error)
             self._note(refusal if refusal.code == "fault" else refusal._replace(code="fixed-sizes"))
+        for asker in dict.fromkeys(dry.example.pins.values()):
+            self._note(Refusal("fixed-sizes", f"{asker} needs exact sizes"))
         if dry.culprits and len(nodes) > 1 and not self._has_culprits:
-            self._has_culprits = True
             calls = {(node.target, node.meta.get("place")) for node in dry.culprits}
             alike = {node for node in nodes if (node.target, node.meta.get("place")) in calls}
-            self._unplanned = self._around(call.recorder, call.outputs, alike)
-        if dry.culprits and not is_kept:
-            self._cache.family(call.key).is_closed = True
-        return is_kept
-
-    def _keep_general(self, call: _Recorded, dry: Follower) -> bool:
-        pair = None
-        with dry.example as example:
-            if not dry.follow(self._subgraph, call.inputs, self._pinned):
-                return False
-            if call.recorder.differentiable and (pair := self._pair(call, dry)) is None:
-                return True
-            plan = dry.plan if pair is None else pair.template.plan
-            plan = decompose(plan, call.driver) if self._backend.ir_mode is IrMode.PRIM else plan
-            simplified = dry.finish(plan)
-        for asker in dict.fromkeys(example.pins.values()):
-            self._note(Refusal("fixed-sizes", f"{asker} needs exact sizes"))
-        if simplified is None:
+            self._unplanned, self._has_culprits = self._around(call.recorder, outputs, alike), True
+        family = self._cache.family(key)
+        if blueprint is None:
+            family.is_closed |= bool(dry.culprits)
             return False
-        if pair is not None:
-            pair.template.try_out(example.values)
-        stored = Stored(call.driver.load_general(simplified), self._harness(call, dry, pair))
+        if family.archive is not None and not dry.culprits:
+            family.archive.add(self._pinned, blueprint)
+        stored = self._add_general(key, blueprint, call.inputs, call.driver)
         if not flags.SOT_TIERING.get() and isinstance(stored.replay, Improvable):
-            stored.replay.improve(call.recorder.slots.examples, example.values)
-        runtime: Any = native.runtime()
-        general = General(runtime.load_domain(dry.domain), simplified, call.static, call.driver)
-        if self._solve(general.domain, self._key(call.inputs)[1]) is None:
-            raise Refused("fixed-sizes", "a number is too large for a plan's formulas")
-        self._store(call, (call.key[0], general), stored)
-        family = self._cache.family(call.key)
-        family.plans = [general, *family.plans]
-        counters.general += 1
+            stored.replay.improve(call.recorder.slots.examples, dry.example.values)
         return True
 
-    def _harness(self, call: _Recorded, dry: Follower | None, pair: Pair | None) -> Harness | None:
-        note = partial(self._backend.report, place=self._subgraph.place)
-        return harness(self._subgraph, call.recorder, dry, pair, self._backend.ignores_cost, note)
+    def _add_general(
+        self, key: Key, blueprint: Blueprint, inputs: Sequence[Any], driver: Driver
+    ) -> Stored:
+        runtime: Any = native.runtime()
+        plan, family = blueprint.plan, self._cache.family(key)
+        stored = Stored(driver.load_general(plan), self._harness(blueprint))
+        static = static_inputs(self._subgraph, inputs)
+        general = General(runtime.load_domain(blueprint.domain), plan, static, driver)
+        self._store((key[0], general), stored, inputs, driver)
+        family.plans = [general, *family.plans]
+        counters.general += 1
+        return stored
 
-    def _store(self, call: _Recorded, key: Key, stored: Stored) -> None:
+    @uncollected
+    def _recall(self, key: Key, inputs: Sequence[Any], family: Family) -> bool:
+        """Load the plans that an earlier process has left. Returns whether there are any."""
+        backend, family.is_new = self._backend, False
+        if len(self._subgraph.nodes) < archive.FEWEST_NODES or not flags.SOT_TIERING.get():
+            return False
+        driver = backend.obstacle(inputs) or backend.driver(tensors_in(inputs))
+        if isinstance(driver, Refusal) or not driver.available() or self._banned:
+            return False
+        settings = backend.ir_mode.name, backend.forced, type(driver).__name__
+        family.archive = archive.Archive(self._subgraph, inputs, settings)
+        found = family.archive.load()
+        marks = found[0][0] if found else self._pinned
+        if any(old > new for old, new in zip(self._pinned, marks, strict=True)):
+            return False
+        if marks != self._pinned:
+            self._pinned = marks
+            self._forget()
+        for blueprint in reversed([each for pinned, each in found if pinned == marks]):
+            blueprint.plan.tally, self._tally.replays = self._tally, max(self._tally.replays, HOT)
+            with suppress(Refused):
+                self._add_general(key, blueprint, inputs, driver)
+        return bool(family.plans)
+
+    def _harness(self, blueprint: Blueprint) -> Harness | None:
+        note = partial(self._backend.report, place=self._subgraph.place)
+        parts = blueprint.errands, blueprint.domain, blueprint.pair
+        return harness(self._subgraph, *parts, self._backend.ignores_cost, note)
+
+    def _store(self, key: Key, stored: Stored, inputs: Sequence[Any], driver: Driver) -> None:
         if stored.replay.nbytes > budget.limit():
             raise Refused("budget", "the replay would need more memory than SOT_REPLAY_MEMORY")
-        weights = [t for t in tensors_in(call.inputs) if isinstance(t, torch.nn.Parameter)]
-        self._cache.clear_without(call.driver.core(weight).untyped_storage() for weight in weights)
+        weights = [t for t in tensors_in(inputs) if isinstance(t, torch.nn.Parameter)]
+        self._cache.clear_without(driver.core(weight).untyped_storage() for weight in weights)
         self._cache.store(key, stored)
 
-    def _lowered(self, plan: Plan, static: Sequence[bool], driver: Driver) -> Plan:
-        mode = self._backend.ir_mode
-        plan = decompose(plan, driver) if mode is IrMode.PRIM else plan
-        if mode is not IrMode.TORCH and logger.isEnabledFor(logging.DEBUG):
-            module = to_module(export.Export(plan, static).subgraph, mode, self._backend.role)
-            text = module.print_readable(print_output=False)
-            logger.debug("Graph in IR mode %s:\n%s", mode.name, text)
-        return plan
-
-    def _pair(self, call: _Recorded, dry: Rerun) -> Pair | None:
-        """Return None if the region has been split, because one of its outputs feeds another."""
-        _, inputs, outputs, recorder, _, static = call
-        template, edges = Template(self._subgraph, dry), self._exposed_edges(outputs)
+    def _pair(self, inputs: Sequence[Any], outputs: Sequence[Any], dry: Rerun) -> Pair:
+        recorder, template = dry.recorder, Template(self._subgraph, dry)
+        edges = self._exposed_edges(outputs)
         exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
         if template.feeders(exposed, template.roots) and not template.is_spent:
             if not (cuts := recorder.lineage.cuts(edges, set(recorder.differentiable.values()))):
                 raise Refused("gradient", "one differentiable output feeds another")
-            self._split(recorder, outputs, (), cuts)
-            return None
+            raise _Entangled(cuts)
         backend = replace(self._backend, forced=True, role="backward")
 
         def make(backward: Subgraph) -> Region:
             return Region(backward, backend, Tally())
 
+        static = static_inputs(self._subgraph, inputs)
         return backend.pair_class(template, exposed, inputs, static, make, self._subgraph.place)
 
     def _forget(self) -> None:

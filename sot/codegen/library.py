@@ -31,14 +31,7 @@ _OPTIONS = (
 @cache
 def _identity() -> str:
     """What, besides its text, a compiled loop depends on."""
-    try:
-        with open("/proc/cpuinfo") as file:
-            lines = file.read(1 << 14).partition("\n\n")[0].splitlines()
-        wanted = ("model name", "flags", "Features", "CPU part")
-        processor = [line for line in lines if line.startswith(wanted)]
-    except OSError:
-        processor = [platform.node()]  # A cache that machines share must not mix their code.
-    text = repr((platform.machine(), processor, _OPTIONS, _PRELUDE.read_text()))
+    text = repr((disk_cache.processor(), _OPTIONS, _PRELUDE.read_text()))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -56,7 +49,6 @@ class Library:
         self._build: tuple[native.Build, list[str]] | None = None
         self._loaded: dict[tuple[int, int], ctypes.CDLL] = {}
         self._next_poll = 0.0
-        self._has_pruned = False
         self._mutex = threading.Lock()
 
     def request(self, codes: Iterable[str]) -> None:
@@ -94,9 +86,7 @@ class Library:
                 codes = [c for c in list(self._waiting) if not self._load(c, folder / _name(c))]
                 if not codes:
                     continue
-                if not self._has_pruned:  # Once, since it reads the whole folder.
-                    self._has_pruned = True
-                    disk_cache.prune()
+                disk_cache.prune_once()
                 self._build = _prepare(codes, folder), codes
             build, codes = self._build
             if not build.advance():

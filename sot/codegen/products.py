@@ -20,7 +20,7 @@ FACTORS = {
 }
 _FEW_ROWS = 16
 """With so few rows, reading the weights once is most of the work, and packing them cannot pay."""
-_DEEP, _DEEP_ELEMENTS = 256, 32 << 10
+_DEEP, _DEEP_ELEMENTS = 256, 96 << 10
 """A deep dot product spends little on adding up its lanes, and pays while its rows stay cached."""
 # Multiply-adds below which a call's overhead matters more than its blocking.
 _SMALL_BY_ROWS, _SMALL_BY_DOTS, _SMALL_BY_ELEMENTS = 1 << 19, 1 << 15, 1 << 10

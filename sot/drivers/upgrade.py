@@ -31,15 +31,14 @@ class _Prepared(NamedTuple):
 class Upgrade:
     """A plan on its way to a faster program. Each replay polls it, from any thread."""
 
-    def __init__(self, plan: Plan, tally: Tally | None = None, patience: int = HOT) -> None:
-        self._plan, self._tally, self._patience = plan, tally or plan.tally, patience
+    def __init__(self, plan: Plan, predecessors: int = 0) -> None:
+        self._plan, self._predecessors = plan, predecessors
+        self._tally = Tally() if predecessors else plan.tally
         self._prepared: _Prepared | None = None
 
     def successor(self) -> "Upgrade":
         """For the sizes of a general plan that this one's program does not serve."""
-        return Upgrade(
-            self._plan, Tally(), HOT if self._tally is self._plan.tally else 2 * self._patience
-        )
+        return Upgrade(self._plan, self._predecessors + 1)
 
     def poll(
         self, numbers: Sequence[Any], sizes: Sequence[Any] = ()
@@ -47,7 +46,7 @@ class Upgrade:
         waits = not flags.SOT_TIERING.get()
         if self._prepared is None:
             self._tally.replays += 1
-            if self._tally.replays <= self._patience and not waits:
+            if self._tally.replays <= HOT << max(self._predecessors - 1, 0) and not waits:
                 return None
         program, work, codes = self._prepared or self.prepare(numbers, sizes)
         if waits:

@@ -11,7 +11,7 @@ from sot.ir.sizes import Size
 @dataclass(slots=True)
 class Domain:
     origins: list[int] = field(default_factory=list)
-    """For each variable, the position among a key's sizes that gives its value, apart from a sign."""
+    """For each variable, where a key's sizes have its value, apart from a sign."""
     sizes: list[Size] = field(default_factory=list)
     """What each of those sizes must be."""
     conditions: list[Expr] = field(default_factory=list)

@@ -18,13 +18,35 @@ LEAST = 2
 LIMIT = 2**53
 """No integer expression reaches it, or its negative, at the sizes that a plan serves."""
 
+
+def _quotient(a: float, b: float) -> float:
+    return a / b if b else math.inf * a * math.copysign(1, b)
+
+
+def _or_nan(function: Callable[..., float]) -> Callable[..., float]:
+    def total(*args: float) -> float:
+        try:
+            return function(*args)
+        except ValueError:
+            return math.nan if args[0] else math.inf
+
+    return total
+
+
 MEANINGS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul floordiv mod truediv".split()},
+    **{name: getattr(operator, name) for name in "add sub mul floordiv mod".split()},
     **{name: getattr(operator, name) for name in "eq ne lt le and_ or_".split()},
-    **{name: getattr(math, name) for name in "pow sqrt floor ceil trunc".split()},
+    **{name: getattr(math, name) for name in "floor ceil trunc".split()},
+    "truediv": _quotient,
+    "pow": _or_nan(math.pow),
+    "sqrt": _or_nan(math.sqrt),
     "float": float,
 }
-"""The operations, as Python computes them. `csrc/formulas.h` has the same."""
+"""The operations, as Python computes them. `csrc/formulas.h` has the same.
+
+No plan serves sizes at which a float is not finite. Torch's derivatives compute such floats in C++,
+where that is no error.
+"""
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _KINDS: dict[str, type] = {
     **dict.fromkeys((*_COMPARISONS, "and_", "or_"), bool),

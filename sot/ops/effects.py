@@ -60,6 +60,9 @@ INDEXING = names("""
 TAKES_A_DIM = re.compile("^(cat|concat|concatenate|stack|gather|scatter.*|index_(?!put).*)$")
 TAKES_SIZES = re.compile("^conv|layer_norm|rms_norm|along_dim")
 
+# No size and no value can make these fail.
+TAKE_ANY_TENSOR = names("detach clone")
+
 # These check floating values on the host, on every device.
 VALUE_CHECKED = re.compile(
     "linalg(?!_(vector_|matrix_)?norm)|cholesky|inverse|solve|svd|eig|^lu|multinomial|bernoulli|normal$|poisson|binomial"

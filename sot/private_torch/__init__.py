@@ -198,6 +198,7 @@ def forbids_writes(view: torch.Tensor) -> bool:
     return view_origin(view) != _C._autograd.CreationMeta.DEFAULT
 
 
+ViewOrigin = _C._autograd.CreationMeta
 view_origin, set_view_origin = _C._autograd._get_creation_meta, _C._autograd._set_creation_meta
 
 

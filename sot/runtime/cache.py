@@ -34,6 +34,8 @@ class Point:
         """Segments that only hand the top frame to CPython."""
         self.history = History()
         self.traces = 0
+        self.noted = 0
+        """How many of its history's changes the disk cache has."""
         self.errors: set[Hashable] = set()
         """Where an operation has raised while tracing."""
         self.tracer: dict[int, object] = {}
@@ -60,7 +62,17 @@ class Point:
 class Root:
     """The points of one function, called in one way under one set of flags."""
 
-    __slots__ = ("backend", "is_shared", "keep", "ledger", "maker", "points", "settings", "start")
+    __slots__ = (
+        "backend",
+        "is_shared",
+        "keep",
+        "ledger",
+        "maker",
+        "owner",
+        "points",
+        "settings",
+        "start",
+    )
 
     def __init__(
         self,
@@ -75,6 +87,8 @@ class Root:
         """What the ids in this root's key belong to."""
         self.maker, self.is_shared = 0, False
         """The id of the first entry that came here, and whether another has."""
+        self.owner = ""
+        """For a method, the name of its instance's class."""
         self.ledger = Ledger(shape.place)
         self.start = Point(shape, Arrival.CONTINUE)
         self.points: dict[tuple[StackShape, Arrival], Point] = {}

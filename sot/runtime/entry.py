@@ -125,7 +125,7 @@ class Entry:
         names = ("<callee>", *named, *extra, *keywords)
         backend = self._backend or backends.resolve(flags.backend)
         root = Root(executor.root_shape(count, keywords, names, place), flags, backend, code)
-        root.maker = id(self)
+        root.maker, root.owner = id(self), "" if owner is None else type.__repr__(owner)
         for index, name in enumerate(names):
             for dim in self._free_sizes.get(name, ()):
                 root.start.history.expect_change((index, dim))

@@ -6,6 +6,7 @@ from typing import Any
 from sot import psdb
 from sot.executor import Arrival, OpcodeExecutor, Outcome, Translation
 from sot.report import Place, StrictModeError, counters, note
+from sot.runtime import restarts
 from sot.runtime.cache import Point, Root
 from sot.runtime.segment import Segment
 from sot.trace.history import History
@@ -22,6 +23,7 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
         note("retrace", "guard", point.segments[0].why_missed(miss, state), place_of(point))
     if point.arrival is Arrival.PUSH and type(state[-1]) is float:
         point.history.expect_change(len(state) - 1)
+    restarts.recall(root, point)
     point.traces += 1
     translation = OpcodeExecutor(point.history, settings).translate(
         point.shape, point.arrival, state
@@ -34,6 +36,7 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
     psdb.enforce(translation)
     if _is_worth_keeping(point, translation):
         point.add(segment)
+        restarts.note(root)
     return segment, translation.outcome
 
 

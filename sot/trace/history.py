@@ -12,12 +12,14 @@ class History:
     def __init__(self) -> None:
         self._first: dict[Hashable, Any] = {}
         self._varying: set[Hashable] = set()
+        self.changed: set[int] = set()
+        """The hashes of the paths that have been seen to vary, here or in an earlier process."""
         self._pinned: dict[Hashable, set[Any]] = {}
         self._turns: dict[Hashable, set[int]] = {}
 
     def varies(self, path: Hashable, value: Any) -> bool:
         """Note the value at `path`; say whether it has ever had another."""
-        if path in self._varying:
+        if path in self._varying or hash(path) in self.changed:
             return True
         if len(self._first) > _MOST_REMEMBERED:
             return False
@@ -26,6 +28,7 @@ class History:
         if type(first) is not type(mark) or first == mark or first != first:
             return False
         self._varying.add(path)
+        self.changed.add(hash(path))
         return True
 
     def expect_change(self, path: Hashable) -> None:

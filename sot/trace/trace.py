@@ -2,8 +2,10 @@
 
 import math
 import weakref
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sot.trace import forms
@@ -91,7 +93,7 @@ class Trace:
 
     def load(self, value: Any, form: Form, owner: Symbol, key: Tree = None) -> Var:
         """A source: outer state, read from `owner`. Nothing is known about it yet."""
-        path = hash((form, owner.path, _mark(key)))
+        path = hash((_text_mark(form.spelling), owner.path, _mark(key)))
         return Var(value, Symbol(START, form, (owner, key), path), False)
 
     def require(self, value: Any, form: Form, owner: Symbol, key: Tree = None) -> Var:
@@ -371,10 +373,22 @@ def living(references: dict[int, weakref.ref[Var]]) -> list[Var]:
 
 
 def _mark(key: Tree) -> Hashable:
-    """What names a key across traces."""
-    if type(key) is tuple:
+    """What names a key across traces, and across processes too."""
+    kind = type(key)
+    if kind is str:
+        return _text_mark(key)
+    if kind is tuple:
         return tuple(map(_mark, key))
-    return key.path if isinstance(key, Symbol) else key if type(key) in SCALARS else None
+    if isinstance(key, Symbol):
+        return (
+            _mark(key.value) if type(key) is Constant and type(key.value) in SCALARS else key.path
+        )
+    return key if kind in SCALARS and key is not None else 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _text_mark(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def caught(function: Callable[..., Any], *args: Any) -> Exception | None:

@@ -92,7 +92,7 @@ LAYOUTS = {
 }
 
 
-def test_each_input_layout_has_its_own_replay(rig):
+def test_each_input_layout_has_its_own_replay(rig, exact_only):
     weight, layouts = rig.randn(4, 4), list(LAYOUTS.values())
 
     def inputs(turn):
@@ -200,7 +200,7 @@ def test_a_float_that_shapes_the_kernels_is_not_frozen(rig):
     assert codes() == {"changing-float"}
 
 
-def test_an_int_that_is_a_size_joins_the_key(rig):
+def test_an_int_that_is_a_size_joins_the_key(rig, exact_only):
     def head(x, n):
         return x[:n] * n + call(torch.full, (n,), n, device=rig.device)
 

@@ -237,7 +237,7 @@ def _peek(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return table[key]
     # A bounded cache shows the collector each entry as its key, its result and its type.
     link = type(table[key])
-    ends = (at for at, part in enumerate(parts) if part is link)
+    ends = itertools.compress(itertools.count(), map(operator.is_, parts, itertools.repeat(link)))
     return next((parts[at - 1] for at in ends if parts[at - 2] == key), DONE.value)
 
 

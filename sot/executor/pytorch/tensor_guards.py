@@ -62,6 +62,10 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
         return False
 
 
+_STRIDES = -1
+"""In a path, in the place of a dimension."""
+
+
 def _free_sizes(
     trace: Trace, var: Var, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[bool, ...] | None:
@@ -76,7 +80,7 @@ def _free_sizes(
         history.varies((path, rank, dim), size) or everything or history.expects_change((path, dim))
         for dim, size in enumerate(shape)
     )
-    return free if history.varies((path, rank, "strides"), strides) or any(free) else None
+    return free if history.varies((path, rank, _STRIDES), strides) or any(free) else None
 
 
 def _kinds(tensors: Iterable[Any]) -> set[Any]:

@@ -270,7 +270,7 @@ def _may_fail(
     op: TensorOperation, on: Operands, layout: int, args: Sequence[Var], kwargs: Keywords
 ) -> bool:
     """Whether an operation that ran in this call might raise in another with the same guards."""
-    if op.total:
+    if op.total or op.name in effects.TAKE_ANY_TENSOR:
         return False
     if layout != FIXED or failures.checks_values(op, args, kwargs):
         return True

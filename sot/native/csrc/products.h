@@ -38,20 +38,28 @@ DY2ST_VECTORS inline __m256i first_lanes(int64_t count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
+// The next columns arrive from memory while these are in use. Each tile of rows fetches a share.
+struct Lookahead {
+  const float* at;
+  int64_t left, pace;  // in elements, and in elements for each of the depth's
+};
+
 // Both factors are dense along the depth, as in a linear layer. C is 1 or 4.
 template <int R, int C>
-DY2ST_VECTORS inline void dot_tile(const Product& p, int64_t row, int64_t column) {
+DY2ST_VECTORS inline void dot_tile(const Product& p, int64_t row, int64_t column, Lookahead& next) {
   const float *left = p.left.at(row, 0), *right = p.right.at(0, column);
   const int64_t down = p.left.down, across = p.right.across, depth = p.depth;
   __m256 sums[R][C];
   DY2ST_UNROLL for (int r = 0; r < R; r++) DY2ST_UNROLL for (int c = 0; c < C; c++) {
     sums[r][c] = _mm256_setzero_ps();
   }
-  // The next columns arrive from memory while these are in use. Each tile of rows fetches a share.
-  const float* ahead = right + C * across + row / 3 * 2 * depth;
+  const int64_t pace = next.left > 0 ? next.pace : 0;
+  const float* ahead = next.at;
+  next.at += pace * depth, next.left -= pace * depth;
   int64_t k = 0;
   for (; k + 8 <= depth; k += 8) {
-    if (R > 1) __builtin_prefetch(ahead + 2 * k);
+    if (R > 1) __builtin_prefetch(ahead + pace * k);
+    if (R > 1 && pace == 4) __builtin_prefetch(ahead + pace * k + 16);
     __m256 a[R];
     DY2ST_UNROLL for (int r = 0; r < R; r++) a[r] = _mm256_loadu_ps(left + r * down + k);
     DY2ST_UNROLL for (int c = 0; c < C; c++) {
@@ -81,14 +89,25 @@ DY2ST_VECTORS inline void dot_tile(const Product& p, int64_t row, int64_t column
 
 template <int C>
 DY2ST_VECTORS void dot_columns(const Product& p, int64_t column) {
-  int64_t row = 0;
-  for (; p.rows - row >= 3 && p.rows - row != 4; row += 3) dot_tile<3, C>(p, row, column);
-  for (; p.rows - row >= 2; row += 2) dot_tile<2, C>(p, row, column);
-  if (row < p.rows) dot_tile<1, C>(p, row, column);
+  constexpr int64_t kDeepest = 512;  // so that a block of the columns stays in the first cache
+  Lookahead next{p.right.at(0, column + C), C * p.depth, p.rows <= 3 ? 4 : p.rows < 12 ? 2 : 1};
+  const int64_t height = p.rows >= 12 && p.depth >= 2 * kDeepest ? kDeepest : p.depth;
+  for (int64_t k = 0; k < p.depth; k += height) {
+    Product block = p;
+    block.left.data = p.left.at(0, k);
+    block.right.data = p.right.at(k, 0);
+    block.depth = std::min(height, p.depth - k);
+    if (k) block.bias = p.out;
+    int64_t row = 0;
+    for (; p.rows - row >= 3 && p.rows - row != 4; row += 3) dot_tile<3, C>(block, row, column, next);
+    for (; p.rows - row >= 2; row += 2) dot_tile<2, C>(block, row, column, next);
+    if (row < p.rows) dot_tile<1, C>(block, row, column, next);
+  }
 }
 
 DY2ST_VECTORS void by_dots(const Product& p, int64_t column, int64_t end) {
-  for (; p.rows == 1 && column + 8 <= end; column += 8) dot_tile<1, 8>(p, 0, column);
+  Lookahead none{};
+  for (; p.rows == 1 && column + 8 <= end; column += 8) dot_tile<1, 8>(p, 0, column, none);
   for (; column + 4 <= end; column += 4) dot_columns<4>(p, column);
   for (; column < end; column++) dot_columns<1>(p, column);
 }

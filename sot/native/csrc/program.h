@@ -385,14 +385,18 @@ class Program {
     Buffer& buffer = buffers_[view.buffer];
     const bool is_like = result.isTensor() && result.toTensor().dtype() == buffer.dtype &&
                          result.toTensor().defined() && result.toTensor().sizes() == view.size;
-    if (is_like && view.describes(result.toTensor())) return buffer.own(result.toTensor().storage());
+    // Attention gives its seeds on the host, or in a capture on the device.
+    const bool is_elsewhere = is_like && result.toTensor().device() != buffer.window.device();
+    if (is_like && !is_elsewhere && view.describes(result.toTensor())) {
+      return buffer.own(result.toTensor().storage());
+    }
     // A kernel may choose its strides by size. After an effect, the call cannot start again in eager.
-    if (!is_like || position_ < first_effect_) {
+    if (!is_like || (position_ < first_effect_ && !is_elsewhere)) {
       diverged = true;
       TORCH_CHECK(false, "dy2st recorded another result layout for ", step.op->schema().name());
     }
     buffer.own(new_storage(buffer.nbytes, buffer.window.device()));
-    make_tensor(buffer.owner, buffer.dtype, view).copy_(result.toTensor());
+    make_tensor(buffer.owner, buffer.dtype, view).copy_(result.toTensor(), /*non_blocking*/ result.toTensor().is_cpu());
   }
 
   PyObject* build_outputs() {

@@ -21,7 +21,7 @@ from sot.ir.nodes import WITHIN, call_name
 from sot.ir.plan import Kernel, Plan, Slot, View, map_sizes
 from sot.ir.sizes import Size, hint, pinned, require
 from sot.ir.subgraph import Subgraph
-from sot.ops.kernels import facts_of
+from sot.ops.kernels import RETURN_SIZES, facts_of
 from sot.private_torch import Operator
 from sot.record import foreach, judging
 from sot.record.general import shapes, twins
@@ -46,6 +46,8 @@ class Follower(Rerun):
         """The nodes that have pinned a size, and one at which the dry run has failed."""
         self._real = recorder.plan
         self._called = list(reversed(recorder.tape.called))
+        self._lengths: list[Size] = []
+        """The ints that an attention kernel is about to return."""
         self._ordered: set[tuple[Size, ...]] = set()
 
     def follow(self, subgraph: Subgraph, inputs: Sequence[Any], pins: bytes) -> bool:
@@ -121,13 +123,17 @@ class Follower(Rerun):
             self._add(real, real)
         else:
             given = facts_of(op).named(args, kwargs)
+            if facts_of(op).name in RETURN_SIZES:
+                self._lengths = [given[name].window.size[2] for name in ("query", "key")]
             self._add(self._kernel(real, {name: from_torch(x) for name, x in given.items()}), real)
         return super().intercept(op, args, kwargs)
 
     def realise(self, result: Any) -> Any:
-        if not isinstance(result, View):
-            if result is not None:
-                raise Refused("fixed-sizes", "a kernel returns a size")
+        if type(result) is int:
+            size = self._lengths.pop(0)
+            views.check(hint(size) == result)
+            return to_torch(size)
+        if result is None:
             return None
         buffer = self.plan.buffers[result.buffer]
         if result != self._real.buffers[result.buffer].root:
@@ -247,10 +253,10 @@ def _settled(value: Any) -> Any:
     return require(value) if type(value) is Expr and value.kind is bool else to_torch(value)
 
 
-def _laid_out(real: View, shape: Sequence[Size], asked: Sequence[Size]) -> View:
+def _laid_out(real: View, shape: Sequence[Size] | None, asked: Sequence[Size]) -> View:
     """A new tensor has no gaps, unless its strides were asked for."""
-    if real.size == (0,) and 0 not in map(hint, shape):
-        return real  # the kernel leaves out a result that it does not need
+    if shape is None or (real.size == (0,) and 0 not in map(hint, shape)):
+        return real  # a kernel may leave out a result that it does not need
     if len(asked) == len(shape) and tuple(map(hint, asked)) == real.stride:
         return View(real.buffer, tuple(shape), tuple(asked), 0)
     for size in shape:

@@ -1,8 +1,8 @@
 """The sizes of kernels' results. Their dtypes and the order of their strides come from the tape.
 
-A rule gets a call's arguments by the schema's names, and gives a shape for each result. Where a
-loop may replace the kernel, or a pass may drop it, the rule also checks all that the kernel would.
-Any other kernel still raises its own errors.
+A rule gets a call's arguments by the schema's names, and gives a shape for each result, or None for
+one that no size changes. Where a loop may replace the kernel, or a pass may drop it, the rule also
+checks all that the kernel would. Any other kernel still raises its own errors.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from sot.private_torch import Operator
 from sot.trees import leaves
 
 Shape = Sequence[Size]
-Rule = Callable[[Any], Sequence[Shape]]
+Rule = Callable[[Any], Sequence[Shape | None]]
 _MAX_OF_BAG = 2
 
 
@@ -220,6 +220,8 @@ def _convolution(a: Any) -> list[Shape]:
 
 def _padded(x: View, pad: Shape) -> list[Shape]:
     size = list(x.size)
+    for width in pad:
+        require(width > 0)  # with nothing to add, the result is a clone, and keeps its strides
     for at in range(len(pad) // 2):
         size[-1 - at] += pad[2 * at] + pad[2 * at + 1]
     return [size]
@@ -250,6 +252,17 @@ def _efficient_attention(a: Any) -> list[Shape]:
     query = a.query.size
     sums = (query[2] + 31) // 32 * 32 if a.compute_log_sumexp else 0
     return [put(query, 3, a.value.size[3]), [*query[:2], sums], [], []]
+
+
+def _flash_attention(a: Any) -> list[Shape | None]:
+    if a.return_debug_mask:
+        raise NotImplementedError
+    return [put(a.query.size, 3, a.value.size[3]), a.query.size[:3], *[None] * 7]
+
+
+def _cudnn_attention(a: Any) -> list[Shape | None]:
+    output, _, *rest = _flash_attention(a)
+    return [output, [*a.query.size[:3], 1], *rest]
 
 
 def _loss(a: Any) -> list[Shape]:
@@ -445,6 +458,11 @@ _RULES: dict[str, Rule] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": _like("query", "key", "value"),
     "_scaled_dot_product_efficient_attention": _efficient_attention,
     "_scaled_dot_product_efficient_attention_backward": _like("query", "key", "value", "attn_bias"),
+    "_scaled_dot_product_flash_attention": _flash_attention,
+    "_scaled_dot_product_cudnn_attention": _cudnn_attention,
+    """
+    _scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward
+    """: _like("query", "key", "value"),
     "_transformer_encoder_layer_fwd": _like("src"),
     "mkldnn_rnn_layer": lambda a: [put(a.input.size, 2, a.hidden_size), a.hx_.size, a.cx_.size],
     "_thnn_fused_gru_cell": lambda a: [a.hx.size, [a.hx.size[0], 5 * a.hx.size[1]]],
@@ -459,7 +477,7 @@ _RULES: dict[str, Rule] = {
 RULES = {name: rule for text, rule in _RULES.items() for name in names(text)}
 
 
-def shapes_of(op: Operator, arguments: dict[str, Any]) -> Sequence[Shape]:
+def shapes_of(op: Operator, arguments: dict[str, Any]) -> Sequence[Any]:
     """Raises, for an operator with no rule or for a case that its rule does not know."""
     facts, given = facts_of(op), private_torch.defaults(op) | arguments
     call = Call(**{name: given[name] for name in facts.parameters})

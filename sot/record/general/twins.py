@@ -46,6 +46,7 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     operator.not_: lambda a: a == 0,
     float: lambda a: apply("float", a),
     abs: lambda a: -a if require(a < 0) else a,
+    pow: _arithmetic("pow"),
     check_node: _expect,
 }
 _CARRY_SYMBOLS = (
@@ -58,9 +59,15 @@ _CARRY_SYMBOLS = (
 def on_numbers(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call that involves no tensor."""
     plain = from_torch(list(args))
-    if target in _ON_NUMBERS and not kwargs and {*map(kind_of, plain)} <= {int, float}:
+    if (
+        target in _ON_NUMBERS
+        and not (kwargs or args[2:])
+        and {*map(kind_of, plain)} <= {int, float}
+    ):
         if Expr in map(type, plain):
-            return to_torch(_ON_NUMBERS[target](*plain))
+            if kind_of(result := _ON_NUMBERS[target](*plain)) is float:
+                check(result < math.inf)  # or else Python may raise, even if nothing needs it
+            return to_torch(result)
     if target == "numel":
         return math.prod(args[0])
     if target not in _CARRY_SYMBOLS:
