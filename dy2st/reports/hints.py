@@ -38,7 +38,7 @@ HINTS = {
     "native": "See the record before this one.",
     "other-path": "See the AST mode page for the paths that a whole graph leaves out.",
     "min-graph-size": "Wrap a larger function, remove its breaks, or lower `MIN_GRAPH_SIZE`.",
-    "slower": "Remove its breaks, or pad its inputs to a few sizes, so that its graphs replay.",
+    "slower": "Remove its breaks and refusals, so that its graphs replay.",
     "idle": "Move the loop out of the wrapped function.",
     "guard": "One for each side of a branch is normal. Declare changing sizes with `input_spec`.",
     "restart": "This is normal if eager raises here too. Otherwise please report it.",

@@ -17,7 +17,7 @@ def tools(monkeypatch):
 @pytest.fixture
 def scripted(monkeypatch):
     """Contestants that answer from a script. Gives the log of who was asked for a round."""
-    from benchmark import measure
+    from benchmark import measure, whole_jobs
 
     log = []
 
@@ -29,6 +29,8 @@ def scripted(monkeypatch):
             if self.name == "dynamo":
                 raise measure.Failed("it broke")
             log.extend([self.name] * (method == "round"))
+            if method == "job":
+                return 4.0 if self.name == "eager" else 2.0, [float(self.name == "traced")]
             if method == "results":
                 return [torch.tensor(2.0 if self.name == "traced" else 1.0)]
             return {"round": 4.0 if self.name == "eager" else 1.0, "settle": 0.5}.get(method, 2)
@@ -37,6 +39,7 @@ def scripted(monkeypatch):
             pass
 
     monkeypatch.setattr(measure, "Runner", Runner)
+    monkeypatch.setattr(whole_jobs, "Runner", Runner)
     return log
 
 
@@ -52,6 +55,15 @@ def test_rounds_alternate_and_wrong_results_are_not_timed(scripted, tmp_path):
     assert "differ" in traced["failure"] and dynamo["failure"] == "it broke"
     assert "| lstm_cell | 4.00 |  |  |" in (tmp_path / "bench.md").read_text()
     assert "auto 4.00" in ElementTree.parse(tmp_path / "bench.svg").getroot().itertext()
+
+
+def test_whole_jobs_run_twice_and_are_checked(scripted, tmp_path):
+    from benchmark.__main__ import main
+
+    options = "-k tagger --device cpu --threads 1 --contestants auto traced"
+    assert main([*options.split(), "--out", str(tmp_path)]) == 1
+    table = (tmp_path / "bench.md").read_text()
+    assert "| tagger | 1 | 4.0 | 2.00 | 2.00 | fails | fails |" in table and "differ" in table
 
 
 def test_every_listed_workload_exists():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from . import report
+from . import report, whole_jobs
 from .contestants import CONTESTANTS
 from .measure import Figures, measure
 from .runner import Setting
@@ -22,9 +22,14 @@ from .workloads import SUITES
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tools/bench", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=["programs", "heavy"])
+    add("--suites", nargs="+", choices=SUITES, default=["jobs", "programs", "heavy"])
     add("-k", default="", help="only workloads whose names contain one of these, comma-separated")
-    add("--contestants", nargs="+", choices=CONTESTANTS, help="default: all for the device")
+    add(
+        "--contestants",
+        nargs="+",
+        choices=CONTESTANTS,
+        help="default: all for the device, and three for jobs",
+    )
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--threads", nargs="+", type=int, help="default: 1 and, on a CPU, all")
     add("--rounds", type=int, default=7)
@@ -55,29 +60,39 @@ def main(arguments: list[str] | None = None) -> int:
     counts = args.threads or sorted({1, (os.cpu_count() or 1) if args.device == "cpu" else 1})
     deadline = time.monotonic() + args.seconds
     figures: list[Figures] = []
+    jobs: list[whole_jobs.JobTimes] = []
     for threads in counts:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             caches = None if args.warm_caches else Path(folder)
             for workload in workloads:
-                if time.monotonic() < deadline or not figures:
+                if time.monotonic() < deadline or not (figures or jobs):
                     print(f"{workload.name}, threads: {threads}", file=sys.stderr, flush=True)
                     setting = Setting(args.device, threads, caches, deadline, args.cpu_time)
-                    figures += measure(workload, names, setting, args.rounds)
-                    _write(figures, args)
+                    if workload in SUITES["jobs"]:
+                        chosen = names if args.contestants else whole_jobs.CONTESTANTS
+                        jobs += whole_jobs.measure(workload, chosen, setting)
+                    else:
+                        figures += measure(workload, names, setting, args.rounds)
+                    _write(figures, jobs, args)
     print((args.out / "bench.md").read_text())
-    return int(any(one.failure and CONTESTANTS[one.contestant].ours for one in figures))
+    return int(any(one.failure and CONTESTANTS[one.contestant].ours for one in (*figures, *jobs)))
 
 
-def _write(figures: list[Figures], args: argparse.Namespace) -> None:
+def _write(
+    figures: list[Figures], jobs: list[whole_jobs.JobTimes], args: argparse.Namespace
+) -> None:
     """After each workload, so that a run which is cut short leaves its figures."""
     about = report.hardware(args.device) | {"caches": "warm" if args.warm_caches else "cold"}
     about["clock"] = "processor time" if args.cpu_time else "wall time"
     heading = "# Benchmark\n\n" + "".join(f"- {key}: {value}\n" for key, value in about.items())
     data = {**about, "rounds": args.rounds, "figures": list(map(asdict, figures))}
+    data["jobs"] = list(map(asdict, jobs))
+    tables = [whole_jobs.table(jobs) if jobs else "", report.tables(figures, args.device)]
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "bench.md").write_text(f"{heading}\n{report.tables(figures, args.device)}\n")
+    (args.out / "bench.md").write_text("\n".join([heading, *tables, ""]))
     (args.out / "bench.json").write_text(json.dumps(data, indent=1))
-    (args.out / "bench.svg").write_text(report.plot(figures))
+    if figures:
+        (args.out / "bench.svg").write_text(report.plot(figures))
 
 
 if __name__ == "__main__":

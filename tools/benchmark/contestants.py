@@ -81,6 +81,7 @@ CONTESTANTS = {
     "tiered": Contestant(partial(_ours, "inductor"), ours=True),
     "dynamo": Contestant(partial(_compiled, backend="eager")),
     "inductor": Contestant(_compiled),
+    "inductor-dynamic": Contestant(partial(_compiled, dynamic=True)),
     "inductor-tuned": Contestant(partial(_compiled, _CAPTURE_FLAGS)),
     "reduce-overhead": Contestant(partial(_compiled, mode="reduce-overhead"), ("cuda",)),
     "by-hand": Contestant(lambda: _graphed, ("cuda",)),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .runner import CHECKED_STEPS, Failed, Runner, Setting
+from .runner import Failed, Runner, Setting
 from .workloads import Workload
 
 WARM_ROUNDS = 5
@@ -50,7 +50,7 @@ def measure(
             runners[name] = Runner(name, workload, setting)
             try:
                 warming[name], results[name] = _warm_up(runners[name], figures[name])
-                _check(results[name], results.get("eager"))
+                check(results[name], results.get("eager"))
             except Failed as failure:
                 drop(name, failure)
         for name in list(runners) * rounds:
@@ -83,11 +83,11 @@ def _warm_up(runner: Runner, figures: Figures) -> tuple[float, list[Any]]:
     return seconds, results
 
 
-def _check(got: list[Any], want: list[Any] | None) -> None:
+def check(got: list[Any], want: list[Any] | None) -> None:
     if want is None:
         raise Failed("eager failed, so there is nothing to compare with")
     try:
         torch.testing.assert_close(got, want, rtol=1e-2, atol=2e-3)
     except (AssertionError, TypeError, ValueError) as error:
         summary = " ".join(str(error).split())[:160]
-        raise Failed(f"{CHECKED_STEPS} steps differ from eager's: {summary}") from None
+        raise Failed(f"its results differ from eager's: {summary}") from None

@@ -112,6 +112,12 @@ class _Session:
     def first_call(self) -> float:
         return self._timed(self._step, 1)
 
+    def job(self) -> tuple[float, list[Any]]:
+        """The seconds and the results of a step that is a whole job."""
+        results: list[Any] = []
+        seconds = self._timed(lambda i: results.extend(self._step(i)), 1)
+        return seconds, [result.cpu() for result in results]
+
     def round(self) -> float:
         return self._timed(self._step, self._workload.steps)
 

@@ -29,6 +29,7 @@ def _listed(steps: int, **modules: str) -> list[Workload]:
 
 
 SUITES = {
+    "jobs": _listed(1, jobs="small_chat search_queries molecules tagger experts"),
     "programs": _listed(
         40,
         control="policy_mlp moe_routing logged_block",
