@@ -31,11 +31,11 @@ def audited(role):
     call, faults = Region.call, []
 
     def audit(region, *inputs):
-        if region._backend.role != role or region.is_split or region._solve is None:
+        if region._backend.role != role or region.is_split or region._cache.solve is None:
             return call(region, *inputs)
         key = region._key(inputs)
         for general in region._cache.family(key).plans:
-            if (sizes := region._solve(general.domain, key[1])) is not None:
+            if (sizes := region._cache.solve(general.domain, key[1])) is not None:
                 break
         else:
             return region._eager(inputs)
@@ -147,6 +147,7 @@ LEFT_OUT = {
     "resize_as_": "leaves elements uninitialised",
     "nn.functional.pad.circular": "leaves elements uninitialised, if it crops",
     "nn.functional.embedding_bag": "crashes in eager, without offsets",
+    "_segment_reduce.lengths": "reads past its data, if told not to check",
     "ormqr": "gives its gradient other strides under any dispatch mode",
 }
 

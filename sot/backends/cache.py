@@ -2,7 +2,9 @@
 
 import weakref
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -50,6 +52,8 @@ class Cache:
         self.shelf = Shelf()
         self.families: dict[Hashable, Family] = {}
         """By structure."""
+        self.solve: Any = None
+        """The native runtime's function, once general plans can be made."""
         self._inherits = inherits
         self._forced = forced
         self._patience = 1 if forced else 2
@@ -83,6 +87,24 @@ class Cache:
                 self.families = {s: f for s, f in self.families.copy().items() if f.plans}
             found = self.families[key[0]] = Family(self._inherits)
         return found
+
+    def general(self, key: Key, seen: Sighting) -> tuple[Stored, Any, tuple[Any, ...]] | None:
+        """Find a general plan for these sizes: what holds it, what runs it, and its values."""
+        if (family := self.families.get(key[0])) is None or seen.count < 0:
+            return None
+        for general in family.plans:
+            if (sizes := self.solve(general.domain, key[1])) is None:
+                continue
+            stored: Any = self.shelf.get((key[0], general))
+            if stored is None:  # it has been evicted
+                family.plans = [other for other in family.plans if other is not general]
+                continue
+            if general.driver.deserves_exact(seen.count, self.calls - seen.first_call):
+                if self.make_room(seen) and (replay := general.at(sizes)):
+                    self.store(key, own := replace(stored, replay=replay, sizes=sizes))
+                    return own, replay.run, sizes
+            return stored, partial(stored.replay.run_at, sizes), sizes
+        return None
 
     def close(self, structure: Hashable) -> None:
         """Give up this structure's general plans, and the exact ones that were made of them."""

@@ -7,10 +7,12 @@ from typing import Any
 
 from sot import flags, native
 from sot.backends.archive import Archive
-from sot.drivers.driver import Driver
-from sot.ir.plan import Plan
+from sot.collector import uncollected
+from sot.drivers.driver import Driver, LoadedPlan
+from sot.ir.plan import Plan, exact
 from sot.record.general.variables import Sample
 from sot.record.keys import Key
+from sot.refusals import Refused, Unreplayable
 
 _FEWEST_SIZES = 4
 """Fewer, as in a training batch, a last batch and a test batch, get exact plans."""
@@ -26,6 +28,17 @@ class General:
     plan: Plan
     static: list[bool]
     driver: Driver
+
+    @uncollected
+    def at(self, sizes: Sequence[Any]) -> LoadedPlan | None:
+        """An exact replay for these values of its variables, if the driver takes that now."""
+        plan, driver = exact(self.plan, sizes), self.driver
+        if not driver.available() or any(driver.objection(k, plan) for k in plan.kernels):
+            return None
+        try:
+            return driver.load(plan, self.static)
+        except (Refused, Unreplayable):
+            return None
 
 
 class Family:

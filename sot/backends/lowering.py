@@ -20,8 +20,7 @@ from sot.ir.nodes import is_differentiation
 from sot.ir.prims.registry import RULES
 from sot.ir.subgraph import Backend, Run, Subgraph
 from sot.record.recorder import Recorder
-from sot.refusals import Refusal, report
-from sot.report import Place
+from sot.refusals import Refusal
 from sot.trees import tensors_in
 
 _FEWEST_BETWEEN_FLOATS = 10
@@ -36,7 +35,7 @@ class LoweringBackend(RecordingBackend):
     dynamic: bool = False
     forced: bool = True
 
-    replays_natively = False
+    replays_natively, instead = False, "at torch level"
 
     def driver(self, tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
         foreign = frozenset(RULES if self.ir_mode is IrMode.PRIM else ())
@@ -60,11 +59,6 @@ class LoweringBackend(RecordingBackend):
         if any(map(is_differentiation, subgraph.nodes)):
             return None
         return Handed(to_module(subgraph, IrMode.TORCH, self.role, self.dynamic), self.inner)
-
-    def report(self, refusal: Refusal, place: Place | None) -> None:
-        if refusal.code != "fault":
-            refusal = Refusal("not-lowered", f"{refusal.reason}, so it runs at torch level")
-        report(refusal, place)
 
     def introduce(self, stored: Stored, recorder: Recorder, inputs: Sequence[Any]) -> Any:
         """Compile now, and send this call's backward pass through a backward graph too."""

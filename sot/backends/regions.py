@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -18,6 +18,7 @@ from sot.backends.blueprints import Blueprint, Recorded, static_inputs
 from sot.backends.cache import Cache, Sighting
 from sot.backends.families import Family, General
 from sot.backends.harness import harness
+from sot.backends.policy import Policy
 from sot.collector import uncollected
 from sot.drivers import budget, export
 from sot.drivers.budget import Harness, Shelf, Stored, clock
@@ -27,10 +28,8 @@ from sot.flags import IrMode
 from sot.ir import modes
 from sot.ir.culprits import accuse_caller
 from sot.ir.modules import to_module
-from sot.ir.nodes import call_name
-from sot.ir.plan import Tally, exact
+from sot.ir.plan import Tally
 from sot.ir.subgraph import Run, Subgraph, to_function
-from sot.ops.calls import operations_in
 from sot.private_torch import Operator
 from sot.record import keys
 from sot.record.general.follower import Follower
@@ -41,30 +40,14 @@ from sot.record.pairs import Pair
 from sot.record.recorder import Recorder
 from sot.record.rerun import Rerun
 from sot.record.template import Template
-from sot.refusals import Refusal, Refused, Unreplayable, refusal_for, report
-from sot.report import Place, StrictModeError, counters, logger
+from sot.refusals import Refusal, Refused, Unreplayable, refusal_for
+from sot.report import StrictModeError, counters, logger
 from sot.trees import tensors_in
-
-_FEWEST_NODES = 3
-"""Below this, looking up a key costs what a replay saves."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordingBackend:
+class RecordingBackend(Policy):
     """A backend that records a graph's calls, and runs their plans through a driver."""
-
-    forced: bool
-    """Whether to capture at the first chance, paying or not."""
-    ir_mode: IrMode = IrMode.TORCH
-    role: str = "forward"
-
-    pair_class: ClassVar[type[Pair]] = Pair
-    replays_natively: ClassVar[bool] = True
-    """False if its drivers only hand plans on to another backend."""
-
-    @property
-    def ignores_cost(self) -> bool:
-        return self.forced or not flags.SOT_TIERING.get()
 
     def __call__(self, graph_module: GraphModule, inputs: list[Any]) -> Run:
         subgraph = Subgraph.whole(graph_module)
@@ -74,47 +57,10 @@ class RecordingBackend:
             return partition.split(subgraph, eager, self.is_worthwhile, make, (), self.aside)
         return make(subgraph)
 
-    def is_worthwhile(self, nodes: Sequence[Node]) -> bool:
-        calls = [node for node in nodes if node.target not in modes.MODE_SWITCHES]
-        count = sum(operations_in(call_name(node)) for node in calls)
-        return count >= (1 if self.ignores_cost else _FEWEST_NODES)
-
     def region(
         self, subgraph: Subgraph, tally: Tally, exposed: Collection[Node] | None = None
     ) -> Run:
         return Region(subgraph, self, tally, exposed).call
-
-    def driver(self, tensors: Sequence[torch.Tensor]) -> Driver | Refusal:
-        """For a call with these input tensors."""
-        raise NotImplementedError
-
-    # What a backend that does not replay its plans itself may change
-
-    def stays_eager(self, node: Node) -> bool:
-        """Whether that is clear without a recording."""
-        return node.target in modes.MODE_SWITCHES and bool(node.users or node.all_input_nodes)
-
-    def with_neighbours(self, refusals: dict[Node, Refusal], nodes: Sequence[Node]) -> set[Node]:
-        """The nodes that run eagerly because of these refusals."""
-        return set(refusals)
-
-    def aside(self, subgraph: Subgraph) -> Run | None:
-        """What runs nodes that have no plan, if they are not simply to be called."""
-        return None
-
-    def describer(self, describe: Describe) -> Describe:
-        return describe
-
-    def obstacle(self, inputs: Sequence[Any]) -> Refusal | None:
-        return keys.obstacle(inputs)
-
-    def report(self, refusal: Refusal, place: Place | None) -> None:
-        report(refusal, place)
-
-    def introduce(self, stored: Stored, recorder: Recorder, inputs: Sequence[Any]) -> Any:
-        """Called with a new replay. May return outputs to replace those of the recording."""
-        if not flags.SOT_TIERING.get() and isinstance(stored.replay, Improvable):
-            stored.replay.improve(recorder.slots.examples)
 
 
 @dataclass(frozen=True)
@@ -144,7 +90,7 @@ class Region:
     def __init__(
         self,
         subgraph: Subgraph,
-        backend: RecordingBackend,
+        backend: Policy,
         tally: Tally,
         exposed: Collection[Node] | None = None,
     ) -> None:
@@ -162,7 +108,6 @@ class Region:
         self._pinned = bytes(INHERITED in node.meta for node in subgraph.inputs)
         """Marks the int inputs that are part of the key."""
         self._cache = Cache(backend.forced, any(self._pinned))
-        self._solve: Any = None
         self._has_culprits = False
         self.misses = 0
         self._early = Shelf()
@@ -187,7 +132,7 @@ class Region:
             self._cache.calls += 1
         else:
             seen = self._cache.sight(key)
-            if (found := self._general(key, seen)) is None:
+            if (found := self._cache.general(key, seen)) is None:
                 return self._miss(key, inputs, seen)
             stored, run, sizes = found
         stored.used = next(clock)
@@ -212,37 +157,6 @@ class Region:
         counters.replays += self._count
         return outputs
 
-    def _general(self, key: Key, seen: Sighting) -> tuple[Stored, Any, tuple[Any, ...]] | None:
-        """Find a general plan for these sizes: what holds it, what runs it, and its values."""
-        family = self._cache.families.get(key[0])
-        for general in family.plans if family is not None and seen.count > 0 else ():
-            if (sizes := self._solve(general.domain, key[1])) is None:
-                continue
-            stored: Any = self._cache.shelf.get((key[0], general))
-            if stored is None:  # it has been evicted
-                assert family is not None
-                family.plans = [other for other in family.plans if other is not general]
-                continue
-            if general.driver.deserves_exact(seen.count, self._cache.calls - seen.first_call):
-                if own := self._make_exact(key, seen, general, replace(stored, sizes=sizes)):
-                    return own, own.replay.run, sizes
-            return stored, partial(stored.replay.run_at, sizes), sizes
-        return None
-
-    @uncollected
-    def _make_exact(self, key: Key, seen: Sighting, general: General, own: Stored) -> Stored | None:
-        if not (general.driver.available() and self._cache.make_room(seen)):
-            return None
-        plan = exact(general.plan, own.sizes)
-        if any(general.driver.objection(kernel, plan) for kernel in plan.kernels):
-            return None
-        try:
-            own.replay = general.driver.load(plan, general.static)
-        except (Refused, Unreplayable):
-            return None  # the general plan goes on serving it
-        self._cache.store(key, own)
-        return own
-
     def _eager(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if self._unplanned is None:
             self._unplanned = self._backend.aside(self._subgraph) or to_function(self._subgraph)
@@ -256,7 +170,7 @@ class Region:
         if runtime := native.runtime():
             self._early.update(self._cache.shelf)
             self._cache.clear()
-            self._solve = runtime.solve if self._backend.replays_natively else None
+            self._cache.solve = runtime.solve if self._backend.replays_natively else None
             self._describe = self._backend.describer(runtime.describe)
             return self._describe
         if self._needs_runtime is None:
@@ -283,7 +197,7 @@ class Region:
     def _miss(self, key: Key, inputs: Sequence[Any], seen: Sighting) -> tuple[Any, ...]:
         self.misses += 1
         start, family, is_due = perf_counter(), None, self._cache.is_due(key, seen)
-        if self._solve is not None and seen.count > 0 and type(key[1]) is bytes:
+        if self._cache.solve is not None and seen.count > 0 and type(key[1]) is bytes:
             family = self._cache.family(key)
             if family.is_new and self._recall(key, inputs, family):
                 return self.call(*inputs)

@@ -44,6 +44,8 @@ def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
         raise Unfusable
     if given.get("is_causal") and any(require(n > _KEYS_IN_A_BLOCK) for n in size[2:]):
         raise Unfusable
+    if given.get("is_causal") and given.get("scale") is not None and not given["scale"] > 0:
+        raise Unfusable  # torch scales its mask too
     # Torch's backward kernel computes the scores again, and needs a logsumexp that rounds alike.
     if logsumexp and logsumexp.buffer in memory.used:
         raise Unfusable

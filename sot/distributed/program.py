@@ -20,8 +20,7 @@ from sot.private_torch import dtensor
 from sot.record import keys
 from sot.record.keys import Describe, Key
 from sot.record.pairs import Pair
-from sot.refusals import Refusal, report
-from sot.report import Place
+from sot.refusals import Refusal
 from sot.trees import map_leaves, tensors_in
 
 
@@ -68,7 +67,7 @@ class ShardedBackend(RecordingBackend):
     forced: bool = True
 
     pair_class = ShardedPair
-    replays_natively = False
+    replays_natively, instead = False, "on DTensors"
 
     def driver(self, tensors: Sequence[Tensor]) -> Driver | Refusal:
         return LocalDriver(self.inner, self.ir_mode, self.role, self.latest.use)
@@ -97,11 +96,6 @@ class ShardedBackend(RecordingBackend):
         if any(type(t) is DTensor and dtensor.has_mask(t) for t in tensors_in(inputs)):
             return Refusal("tensor-kind", "an input is an embedding's unreduced result")
         return keys.obstacle(_locals(inputs))
-
-    def report(self, refusal: Refusal, place: Place | None) -> None:
-        if refusal.code != "fault":
-            refusal = Refusal("not-lowered", f"{refusal.reason}, so it runs on DTensors")
-        report(refusal, place)
 
 
 def _locals(inputs: Sequence[Any]) -> list[Any]:

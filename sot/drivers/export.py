@@ -34,7 +34,7 @@ class Export:
         group_of: Callable[[Kernel], Hashable] = lambda _: None,
     ) -> None:
         self._plan, self._static, self._graph = plan, static, Graph()
-        self._positions = {view: at for at, view in reversed([*enumerate(plan.inputs)])}
+        self._positions = plan.input_positions()
         self._inputs: dict[Any, tuple[tuple[int, int], Any, Node]] = {}
         """By what an operand is: its rank among the inputs, itself, and its placeholder."""
         self._roots: dict[int, Node] = {}

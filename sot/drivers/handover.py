@@ -74,7 +74,7 @@ class GraphCall:
 
 def _operand_function(plan: Plan, operands: Sequence[Any]) -> Callable[..., list[Any]]:
     writer = FunctionWriter("operands", ["tensors", "numbers"])
-    inputs = {view: Name(f"tensors[{at}]") for at, view in reversed([*enumerate(plan.inputs)])}
+    inputs = {view: Name(f"tensors[{at}]") for view, at in plan.input_positions().items()}
     spelled = [isinstance(v, View) and inputs.get(v) or spell(plan, v) for v in operands]
     writer.line(f"return {writer.expression(spelled)}")
     return writer.build()

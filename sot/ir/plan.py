@@ -153,6 +153,10 @@ class Plan:
         assert view is not None
         return view
 
+    def input_positions(self) -> dict[View | None, int]:
+        """The first input tensor that has each view."""
+        return {view: at for at, view in reversed([*enumerate(self.inputs)])}
+
     def written(self) -> set[int]:
         """The input buffers that kernels write to."""
         views = [view for kernel in self.kernels for view in kernel.writes]

@@ -210,6 +210,24 @@ def differentiate(
     return torch.autograd.graph._engine_run_backward(*ends, True, accumulate_grad=False)
 
 
+def per_example(
+    function: Callable[[Any], Sequence[Any]], cotangents: Sequence[Any]
+) -> Sequence[Any]:
+    """Call it for each of a batch of cotangents, as `is_grads_batched` makes them, or just once."""
+    batched = [tensor for tensor in cotangents if _C._functorch.is_legacy_batchedtensor(tensor)]
+    if not batched:
+        return function(cotangents)
+    # A tensor that lacks the level is expanded, here to no examples at all.
+    counts = ((level, len(torch._remove_batch_dim(batched[0], level, 0, 0))) for level in range(64))
+    level, count = next(found for found in counts if found[1])
+    plain = [torch._remove_batch_dim(tensor, level, count, 0) for tensor in cotangents]
+    found = [per_example(function, [tensor[at] for tensor in plain]) for at in range(count)]
+    return [
+        None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level)
+        for each in zip(*found, strict=True)
+    ]
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its Python wrapper, which only serves `torch.func`."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
@@ -369,7 +387,11 @@ class EarlyInterceptor(Interceptor):
             ):
                 return self.intercept(op, args, kwargs or {})
             with copy(self):
-                return op._op_dk(_Key.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                return self.expand(op, args, kwargs or {})
+
+    def expand(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Gets the composites, whose own calls come here again."""
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def kernels_only() -> AbstractContextManager[None]:

@@ -98,11 +98,6 @@ class Recorder:
         self.tape = Tape(target, list(map(target.core, self._tensors)), banned)
         self.plan = self.tape.plan
         self.plan.places = [node.meta.get("place") for node in subgraph.nodes]
-        self._positions: dict[int, list[int]] = {}
-        """By buffer: the input tensors on it."""
-        for position, view in enumerate(self.plan.inputs):
-            if view is not None:
-                self._positions.setdefault(view.buffer, []).append(position)
         self.slots = Slots({node: self._values[node] for node in varying}, target, self.plan)
         self.lineage = Lineage(self._tensors)
         self._grad_at_first = self._grad_seen = torch.is_grad_enabled()
@@ -186,7 +181,7 @@ class Recorder:
     def _written(self, kernels: list[Kernel]) -> list[int]:
         """The positions of the input tensors on the buffers that these kernels write."""
         buffers = {view.buffer for kernel in kernels for view in kernel.writes}
-        return [position for buffer in buffers for position in self._positions.get(buffer, ())]
+        return [position for buffer in buffers for position in self.tape.positions.get(buffer, ())]
 
     def _objection(
         self,
@@ -297,7 +292,7 @@ class Recorder:
                 raise Refused("detached-output", "outputs share memory without being views")
             self.plan.bases[view.buffer] = self.tape.view(base)
             return Output(view, core is not base, None, label)
-        sharing = self._positions[view.buffer]
+        sharing = self.tape.positions[view.buffer]
         for position in sharing:
             if self._tensors[position] is tensor:
                 return Output(view, False, position, label)

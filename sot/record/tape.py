@@ -58,6 +58,8 @@ class Tape(private_torch.Interceptor):
         self._storages: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
         self._layouts: dict[int, tuple[ref[torch.Tensor], View]] = {}
         """By id: the tensors whose views are known."""
+        self.positions: dict[int, list[int]] = {}
+        """By buffer: the input tensors on it."""
         self._add_inputs(inputs)
 
     def begin(self, node: int, name: str) -> None:
@@ -208,7 +210,7 @@ class Tape(private_torch.Interceptor):
             self.plan.buffers.append(
                 Buffer(first.dtype, first.device, length, views[0], positions[0])
             )
-            self._storages[storage] = (buffer, start)
+            self._storages[storage], self.positions[buffer] = (buffer, start), positions
             for position, view in zip(positions, views, strict=True):
                 self.plan.inputs[position] = view
 

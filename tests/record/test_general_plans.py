@@ -242,6 +242,27 @@ def test_forwards_of_two_sizes_wait_for_their_backwards():
     assert sot.stats().general == 2 and sot.stats().replays > 80
 
 
+@pytest.mark.parametrize("lengths", [[5] * 6, range(3, 12)], ids=["exact", "general"])
+def test_batched_gradients(lengths):
+    def function(x):
+        return (x.tanh()[1:] * x.mean(0)).sum(0) / len(x)
+
+    def derivatives(f, x):
+        jacobian = torch.autograd.functional.jacobian(f, x, create_graph=True, vectorize=True)
+        return (
+            torch.autograd.functional.jacobian(f, x, vectorize=True),
+            torch.autograd.functional.hessian(lambda x: f(x).square().sum(), x, vectorize=True),
+            torch.autograd.grad(jacobian.square().sum(), x),
+        )
+
+    sot.OpcodeExecutorCache().clear()
+    wrapped = to_static(function, backend="hostgraph")
+    for n in lengths:
+        x = randn(n, 3, requires_grad=True)
+        torch.testing.assert_close(derivatives(wrapped, x), derivatives(function, x))
+    assert sot.stats().replays > 10 and bool(sot.stats().general) is (len(set(lengths)) > 1)
+
+
 def test_sizes_from_values_vary_within_one_plan_on_each_side():
     def select(x, mask):
         rows = (x.tanh() * 2 + 1)[mask]

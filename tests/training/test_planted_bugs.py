@@ -108,7 +108,7 @@ def backward_recycles_activations(patch, gpu):
             if output.view.buffer in self.pair.template.plan.lent:
                 tensor.fill_(torch.nan)
 
-    around(patch, pairs._Call, "_differentiate", differentiate)
+    around(patch, pairs.PairCall, "_differentiate", differentiate)
 
 
 @bug("two_models_in_any_order", NAN)

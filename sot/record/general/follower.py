@@ -20,7 +20,7 @@ from sot.ir.modes import MODE_SWITCHES
 from sot.ir.nodes import WITHIN, call_name
 from sot.ir.plan import Kernel, Plan, Slot, View, map_sizes
 from sot.ir.sizes import Size, hint, pinned, require
-from sot.ir.subgraph import Subgraph
+from sot.ir.subgraph import Subgraph, call_node
 from sot.ops.kernels import RETURN_SIZES, facts_of
 from sot.private_torch import Operator
 from sot.record import foreach, judging
@@ -111,6 +111,9 @@ class Follower(Rerun):
         if node.target in twins.TWINS and WITHIN not in node.meta:
             with self, judging.dispatch_for(node, args, kwargs):
                 return twins.TWINS[node.target](*args, **kwargs)
+        if call_name(node).strip("_") in twins.MULTIPLYING:
+            with self, judging.dispatch_for(node, args, kwargs), twins.WithMatmul():
+                return call_node(node, args, kwargs)
         return super().call(node, args, kwargs)
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

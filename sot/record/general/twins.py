@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sot import private_torch
 from sot.ir.checks import check as check_node
 from sot.ir.expressions import Expr, apply, kind_of
 from sot.ir.sizes import pinned, require
 from sot.ir.views import check
+from sot.ops import names
+from sot.private_torch import Operator
+from sot.record.general.shapes import broadcast
 from sot.record.general.symbols import compute, from_torch, map_symbols, to_torch
 from sot.trees import leaves
 
@@ -176,6 +180,47 @@ def max_pool1d(
     return (values.squeeze(-2), places.squeeze(-2)) if return_indices else values.squeeze(-2)
 
 
+def matmul(a: Tensor, b: Tensor) -> Any:
+    """For operands of which one has three dimensions or more."""
+    large, small = (a, b) if a.ndim >= b.ndim else (b.mT, a.t() if a.ndim == 2 else a)
+    if small.ndim <= 2 and (small.requires_grad or (a.ndim != 2 and _has_one_batch(large))):
+        rows = large.reshape(math.prod(large.shape[:-1]), large.shape[-1])
+        found = rows.mm(small) if small.ndim == 2 else rows.mv(small)
+        found = _aten._unsafe_view(found, [*large.shape[:-1], *small.shape[1:]])
+        return found.mT.contiguous() if large is not a and small.ndim == 2 else found
+    if a.ndim == b.ndim == 3 and a.shape[0] != b.shape[0]:
+        return a.squeeze(0) @ b if a.shape[0] == 1 else a @ b.squeeze(0)
+    batch = [*map(to_torch, broadcast(*[from_torch([*x.shape[:-2]]) for x in (a, b)]))]
+    factors = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    left, right = (
+        x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in factors
+    )
+    kept = [*a.shape[-2:-1], *b.shape[1:][-1:]]
+    return _aten._unsafe_view(left.bmm(right), [*batch, *kept])
+
+
+def _has_one_batch(x: Tensor) -> bool:
+    size, stride = x.shape, x.stride()
+    is_even = all(stride[d] == stride[d + 1] * size[d + 1] for d in range(x.ndim - 2))
+    return bool(x.numel() == 0) or is_even
+
+
+class WithMatmul(private_torch.EarlyInterceptor):
+    """Swaps the twin in by operator, since other composites call `matmul` from C++."""
+
+    def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def expand(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is _aten.matmul.default and max(x.ndim for x in args) > 2:
+            return matmul(*args)
+        return super().expand(op, args, kwargs)
+
+
+MULTIPLYING = names(
+    "matmul rmatmul linear scaled_dot_product_attention" * (torch.__version__ < "2.13")
+)
+"""The calls that need `WithMatmul`, in releases whose `matmul` reads its sizes as integers."""
 TWINS: dict[Any, Callable[..., Any]] = {
     len: lambda x: x.shape[0] if isinstance(x, Tensor) else len(x),
     torch.gru_cell: gru_cell,
