@@ -148,6 +148,7 @@ LEFT_OUT = {
     "nn.functional.pad.circular": "leaves elements uninitialised, if it crops",
     "nn.functional.embedding_bag": "crashes in eager, without offsets",
     "_segment_reduce.lengths": "reads past its data, if told not to check",
+    "linalg.lstsq": "varies between eager calls, on the singular matrices that resizing makes",
     "ormqr": "gives its gradient other strides under any dispatch mode",
 }
 
@@ -169,7 +170,7 @@ def check_sample(info, sample, order, fused):
     """Returns None if no size of the sample can change, and else the counters."""
     flat, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [at for at, x in enumerate(flat) if isinstance(x, torch.Tensor)]
-    if any(flat[at].layout is not torch.strided for at in places):
+    if any(flat[at].layout is not torch.strided or not flat[at].is_cpu for at in places):
         return None
     op = info.op
 

@@ -13,7 +13,7 @@ from sot.ir.subgraph import Subgraph
 from sot.record.general.follower import Follower
 from sot.record.pairs import Pair
 from sot.record.recorder import Recorder
-from sot.record.rerun import Rerun
+from sot.record.rerun import Rerun, Script
 from sot.refusals import Refused
 from sot.rewrites.decompose import decompose
 from sot.trees import tensors_in
@@ -55,7 +55,7 @@ class Recorded:
             raise Refused("no-gain", "a replay would save less time than it costs")
 
     def exact(self) -> Blueprint:
-        dry = Rerun(self.recorder)
+        dry = Rerun(Script.of(self.recorder))
         if self.recorder.differentiable:
             dry.run(self.subgraph, self.inputs)
         plan, pair = self._lowered(dry)

@@ -257,7 +257,7 @@ class Region:
         else:
             if recorder.slots.pinned:
                 self._pin(recorder.slots.pinned)
-            pair_of = partial(self._pair, inputs, outputs)
+            pair_of = partial(self._pair, recorder, inputs, outputs)
             call = Recorded(
                 self._subgraph, inputs, recorder, driver, self._backend.ir_mode, pair_of
             )
@@ -411,8 +411,10 @@ class Region:
         self._cache.clear_without(driver.core(weight).untyped_storage() for weight in weights)
         self._cache.store(key, stored)
 
-    def _pair(self, inputs: Sequence[Any], outputs: Sequence[Any], dry: Rerun) -> Pair:
-        recorder, template = dry.recorder, Template(self._subgraph, dry)
+    def _pair(
+        self, recorder: Recorder, inputs: Sequence[Any], outputs: Sequence[Any], dry: Rerun
+    ) -> Pair:
+        template = Template(self._subgraph, dry)
         edges = self._exposed_edges(outputs)
         exposed = [index for index, edge in recorder.differentiable.items() if edge in edges]
         if template.feeders(exposed, template.roots) and not template.is_spent:

@@ -38,7 +38,7 @@ class DryRun(Interceptor):
 
     def intercept(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.expects(op):
-            if self._passed is None or op in self._passed:
+            if self._passed is None or op in self._passed or op.is_view:
                 return op(*args, **kwargs)
             raise Refused("gradient", f"{op} came in a dry run, but not in the recording")
 

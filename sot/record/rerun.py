@@ -13,9 +13,10 @@ from torch.fx import Node
 
 from sot import private_torch
 from sot.ir.dry_run import DryRun
-from sot.ir.plan import View, is_plain, layout_of, map_sizes
+from sot.ir.plan import Plan, View, is_plain, layout_of, map_sizes
 from sot.ir.sizes import Size, hint
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, last_uses, substitute
+from sot.private_torch import Operator
 from sot.record.general.symbols import StandIn, to_torch
 from sot.record.recorder import Recorder, Returned, call_watched, is_unpacking, recording_modes
 from sot.record.slots import as_tensor_operand
@@ -63,14 +64,34 @@ def unpack(saved: Saved | Tensor) -> Tensor:
     return pulling.fetch(saved) if saved.dry is None else saved.dry
 
 
-class Rerun(DryRun):
-    """Follows a tape's script. Views are real, and a kernel's results are uninitialised."""
+@dataclass(frozen=True)
+class Script:
+    """What a dry run needs of a recording. It holds no tensor."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(
-            recorder.tape.script, {torch.ops.aten.detach.default, *recorder.tape.passed}
-        )
-        self.recorder, self.plan, self._target = recorder, recorder.plan, recorder.target
+    plan: Plan
+    calls: list[tuple[Operator, Any]]
+    passed: set[Operator]
+    target: Target
+    factors: set[Node]
+    unread: set[Any]
+    template: list[Any]
+    differentiable: set[int]
+    is_general: bool = False
+    """Whether its plan has other sizes than its calls, whose results are then whole buffers."""
+
+    @classmethod
+    def of(cls, recorder: Recorder) -> "Script":
+        tape, passed = recorder.tape, {torch.ops.aten.detach.default, *recorder.tape.passed}
+        rest = recorder.slots.factors, tape.unread, recorder.template, set(recorder.differentiable)
+        return cls(recorder.plan, tape.script, passed, recorder.target, *rest)
+
+
+class Rerun(DryRun):
+    """Follows a script. Views are real, and a kernel's results are uninitialised."""
+
+    def __init__(self, script: Script) -> None:
+        super().__init__(script.calls, script.passed)
+        self.script, self.plan, self._target = script, script.plan, script.target
         self.saved: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
         self.count = 0
         self.starts: list[int] = []
@@ -102,12 +123,13 @@ class Rerun(DryRun):
         if not isinstance(result, View):
             return result
         buffer = self.plan.buffers[result.buffer]
-        made = torch.empty_strided(*result.layout[:2], dtype=buffer.dtype, device=buffer.device)
+        size, stride, _ = (buffer.root if self.script.is_general else result).layout
+        made = torch.empty_strided(size, stride, dtype=buffer.dtype, device=buffer.device)
         self._storages[made.untyped_storage()] = result.buffer, 0
         return made
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if node in self.recorder.slots.factors:
+        if node in self.script.factors:
             with self:
                 args = as_tensor_operand(args)
         if is_unpacking(node, args):
@@ -119,7 +141,7 @@ class Rerun(DryRun):
         this = weakref.proxy(self)  # what is saved holds on to the hooks
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: this._pack(x), unpack)
         try:
-            with recording_modes(), hooks if self.recorder.differentiable else nullcontext():
+            with recording_modes(), hooks if self.script.differentiable else nullcontext():
                 for node, dead in zip(nodes, last_uses(nodes, subgraph.results()), strict=True):
                     self.starts.append(private_torch.next_sequence_number())
                     values[node] = self.call(node, *arguments_of(node, values))
@@ -130,7 +152,7 @@ class Rerun(DryRun):
         if not self.is_finished:
             raise Refused("gradient", "a dry run called fewer kernels than the recording")
         self.results = substitute(tuple(subgraph.outputs), values)
-        pairs = zip(leaves(self.recorder.template), leaves(self.results), strict=True)
+        pairs = zip(leaves(self.script.template), leaves(self.results), strict=True)
         self.outputs = {mark.index: value for mark, value in pairs if isinstance(mark, Returned)}
 
     def _dry(self, inputs: Sequence[Any]) -> list[Any]:
@@ -154,7 +176,7 @@ class Rerun(DryRun):
         core, label, unread = (
             self._target.core(tensor),
             self._target.label(tensor),
-            self.recorder.tape.unread,
+            self.script.unread,
         )
         if unread and core.untyped_storage() in unread:
             return tensor

@@ -22,6 +22,7 @@ from sot.ir.plan import Output, Plan, map_sizes
 from sot.ir.sizes import Example, hint
 from sot.ir.subgraph import Subgraph
 from sot.record import routes
+from sot.record.general.follower import Follower
 from sot.record.general.symbols import Concrete, StandIn
 from sot.record.rerun import Rerun, Saved, pulling, unpack
 from sot.record.target import Target
@@ -60,11 +61,11 @@ class Template:
     """`plan` is the dry run's, with the tensors that a call must keep as further outputs."""
 
     def __init__(self, subgraph: Subgraph, dry: Rerun) -> None:
-        recorder, outputs, target = dry.recorder, dry.outputs, dry.recorder.target
+        outputs, target = dry.outputs, dry.script.target
         self.roots = {
             index: GradientEdge(tensor.grad_fn, tensor.output_nr)
             for index, tensor in sorted(outputs.items())
-            if index in recorder.differentiable
+            if index in dry.script.differentiable
         }
         """By the index of each differentiable output."""
         self.sources = dry.sources
@@ -73,6 +74,7 @@ class Template:
         self.kept: list[Output] = []
         self.anchored: list[int] = []
         """The kept tensors that the program may hold, and whose present memory a backward reads."""
+        self._again = dry.again(subgraph) if isinstance(dry, Follower) else None
         self._fenced: set[int] = set()
         self._nodes, self._starts = subgraph.nodes, dry.starts
         self.saved = list(dry.saved.values())
@@ -146,6 +148,21 @@ class Template:
             except RuntimeError as error:
                 reason = str(error).partition("\n")[0]
                 raise Refused("fixed-sizes", f"a derivative needs exact sizes: {reason}") from error
+
+    def exact(self, sizes: Sequence[int]) -> "Template | None":
+        """A general template's twin for these sizes, for gradients of gradients.
+
+        Not all of torch's second derivatives take symbols, and some take other formulas under an
+        interceptor. None, if the switches that choose kernels have changed since the forward.
+        """
+        assert self._again is not None
+        try:
+            twin = Template(*self._again(sizes))
+        except Refused:
+            return None
+        with Example(sizes):
+            kept = [(each.view.buffer, map_sizes(hint, each.view.size)) for each in self.kept]
+        return twin if kept == [(each.view.buffer, each.view.size) for each in twin.kept] else None
 
     def is_saved(self, output: int) -> bool:
         return self.plan.outputs[output].view in self._watched_views

@@ -93,7 +93,9 @@ def test_other_sizes_and_the_edges(name, order):
     assert stats.general > order and stats.fused and not reasons(stats)
 
 
-@pytest.mark.parametrize("name", ["window", "sizes as numbers", "views", "GRU cell", "join"])
+@pytest.mark.parametrize(
+    "name", ["window", "sizes as numbers", "views", "GRU cell", "join", "pooling"]
+)
 def test_second_gradients(name):
     assert any_size.check(PROGRAMS[name], sequences(2, "n", 6, grad=True), 2).general
 
@@ -103,6 +105,25 @@ def test_every_ir_mode(mode, caplog):
     with sot.ir_mode_guard(mode), caplog.at_level(logging.DEBUG, "sot"):
         makers = sequences(2, "n", 6, grad=True, lengths=LENGTHS[:6])
         assert any_size.check(PROGRAMS["encoder"], makers, 1, fused=True).general == 2
+
+
+def test_second_gradients_after_the_switches_have_changed():
+    def function(x):
+        q = x.tanh()[None] * 2
+        return F.scaled_dot_product_attention(q, q, q) + 1
+
+    def penalty(f, x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            y = f(x)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    sot.OpcodeExecutorCache().clear()
+    wrapped = to_static(function, backend="hostgraph")
+    for n in range(3, 12):
+        x = randn(2, n, 4, requires_grad=True, dtype=torch.float64)
+        torch.testing.assert_close(penalty(wrapped, x), penalty(function, x))
+    assert sot.stats().general and sot.stats().replays
 
 
 def test_an_lstm_without_gradients():

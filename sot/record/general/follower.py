@@ -4,8 +4,9 @@ No kernel runs. Each call must be the tape's next one at the recorded sizes, so 
 the real plan there. An operator with no rule pins its sizes, and any other mismatch is a refusal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from sot import private_torch
-from sot.ir import views
+from sot.ir import modes, views
 from sot.ir.domain import solutions
 from sot.ir.expressions import Expr, evaluate, variable
 from sot.ir.modes import MODE_SWITCHES
 from sot.ir.nodes import WITHIN, call_name
-from sot.ir.plan import Kernel, Plan, Slot, View, map_sizes
-from sot.ir.sizes import Size, hint, pinned, require
+from sot.ir.plan import Kernel, Plan, Slot, View, exact, map_sizes
+from sot.ir.sizes import Example, Size, hint, pinned, require
 from sot.ir.subgraph import Subgraph, call_node
 from sot.ops.kernels import RETURN_SIZES, facts_of
 from sot.private_torch import Operator
@@ -28,7 +29,7 @@ from sot.record.general import shapes, twins
 from sot.record.general.symbols import StandIn, from_torch, map_symbols, to_torch, without_kernel
 from sot.record.general.variables import Sample, Variables
 from sot.record.recorder import Recorder, Returned
-from sot.record.rerun import Rerun
+from sot.record.rerun import Rerun, Script
 from sot.refusals import Refused
 from sot.report import logger
 from sot.trees import leaves, map_leaves, tensors_in
@@ -36,7 +37,8 @@ from sot.trees import leaves, map_leaves, tensors_in
 
 class Follower(Rerun):
     def __init__(self, recorder: Recorder, samples: Sequence[Sample]) -> None:
-        super().__init__(recorder)
+        super().__init__(Script.of(recorder))
+        self.recorder = recorder
         self._variables = Variables(samples, recorder.plan)
         self.example, self.domain = self._variables.example, self._variables.domain
         self.known: dict[Node, Any] = {}
@@ -57,7 +59,7 @@ class Follower(Rerun):
             return False
         self.plan = self._variables.plan_inputs(self._real)
         self.plan.variables = len(self.example.values)
-        self.known = dict(zip(subgraph.inputs, given, strict=True))
+        self.known, self._modes = dict(zip(subgraph.inputs, given, strict=True)), modes.ambient()
         self.run(subgraph, given)
         self._describe_outputs()
         return True
@@ -69,6 +71,14 @@ class Follower(Rerun):
         if all(type(solved.get(variable(at))) is int for at in range(plan.variables)):
             return None
         return map_sizes(lambda size: evaluate(size, solved), plan) if solved else plan
+
+    def again(self, subgraph: Subgraph) -> Callable[[Sequence[int]], tuple[Subgraph, Rerun]]:
+        """A function that repeats this dry run on real memory, at any sizes of the plan."""
+        script = replace(self.script, plan=self.plan)
+        stand_ins = iter(self.inputs)
+        given = [self.known[node] for node in subgraph.inputs]
+        inputs = map_leaves(lambda x: next(stand_ins) if isinstance(x, Tensor) else x, given)
+        return partial(_repeat, subgraph, script, inputs, self._modes)
 
     def stand_in(self, tensor: Tensor, position: int) -> Tensor:
         with torch.inference_mode(tensor.is_inference()):
@@ -243,6 +253,32 @@ class Follower(Rerun):
                 if is_slot
                 else map_leaves(lambda x, m=marks: next(m) if isinstance(x, Tensor) else x, result)
             )
+
+
+def _repeat(
+    subgraph: Subgraph, script: Script, inputs: list[Any], ambient: Any, sizes: Sequence[int]
+) -> tuple[Subgraph, Rerun]:
+    plan, made = exact(script.plan, sizes), dict[int, Tensor]()
+    if any(facts_of(op).name in RETURN_SIZES for op, _ in script.calls):
+        raise Refused("fixed-sizes", "a kernel returns a size")
+    given = [buffer for buffer in plan.buffers if buffer.input is not None]
+    memory = [torch.empty(hint(b.length), dtype=b.dtype, device=b.device) for b in given]
+
+    def real(value: Any) -> Any:
+        if type(value) is not StandIn:
+            return value
+        if id(value) not in made:
+            view = map_sizes(hint, value.window)
+            leaf = memory[view.buffer].as_strided(*view.layout).detach()
+            leaf.requires_grad_(value.requires_grad)
+            made[id(value)] = leaf if value.is_leaf else torch.ops.aten.alias(leaf)
+        return made[id(value)]
+
+    with Example(sizes), torch.enable_grad():
+        own = map_leaves(real, map_symbols(hint, inputs))
+    with modes.as_they_were(ambient):
+        (dry := Rerun(replace(script, plan=plan, is_general=True))).run(subgraph, own)
+    return subgraph, dry
 
 
 def _fix_kind(size: Size) -> None:

@@ -42,10 +42,22 @@ class _Pass:
 class PairCall:
     """What one forward leaves for its backward passes. On a GPU, holding `kept` is the lease."""
 
-    __slots__ = ("anchors", "freed", "kept", "open", "pair", "passes", "sizes", "spent", "versions")
+    __slots__ = (
+        "anchors",
+        "exact",
+        "freed",
+        "kept",
+        "open",
+        "pair",
+        "passes",
+        "sizes",
+        "spent",
+        "versions",
+    )
 
     def __init__(self, pair: Backwards, kept: tuple[Tensor, ...], sizes: Indices) -> None:
         self.pair, self.kept, self.sizes = pair, kept, sizes
+        self.exact: tuple[Template, Indices] | None = None
         self.versions = private_torch.versions(kept, pair.watched)
         self.anchors = _anchors(kept, pair.template)
         self.open = set(pair.template.roots)
@@ -55,6 +67,13 @@ class PairCall:
         """What eager would have freed by now."""
         self.freed: list[tuple[int, Sequence[End], Sequence[End] | None]] = []
         """The passes that did not retain the graph, each with its roots and its targets."""
+
+    def higher_order(self) -> tuple[Template, Indices]:
+        """The template for gradients of gradients, and the sizes that it still needs."""
+        if self.exact is None:
+            twin = self.pair.template.exact(self.sizes) if self.sizes else None
+            self.exact = (self.pair.template, self.sizes) if twin is None else (twin, ())
+        return self.exact
 
     def spend(self, roots: Sequence[End], targets: Sequence[End] | None) -> None:
         """Note the running pass, and raise if eager would have freed a node on its way.

@@ -82,7 +82,7 @@ class Replay(Function):
         given = {index: cotangent for index, cotangent in pairs if cotangent is not None}
         found: Sequence[Tensor | None] = [None] * len(ctx.feeders)
         if given and (ctx.feeders or torch.is_grad_enabled()):
-            template = call.pair.template
+            template = call.higher_order()[0]
             if torch.is_grad_enabled():
                 call.pair.obstacle = Refusal("gradient", "a backward pass has create_graph=True")
             fences: list[End] = list(map(template.fence, ctx.feeders))
@@ -111,7 +111,7 @@ class _Order:
 
     def pull(self, ctx: Any, roots: Sequence[End], cotangents: list[Tensor]) -> Sequence[Any]:
         """Leave the inputs' gradients for the rears, and return those of `inner`."""
-        wanted, template = _wanted(self.tokens), self.call.pair.template
+        wanted, template = _wanted(self.tokens), self.call.higher_order()[0]
         edges = enumerate(ctx.next_functions[len(self.tokens) :])
         asked = [at for at, (node, _) in edges if private_torch.backward_reaches(node)]
         targets = [*[template.sources[p] for p in wanted], *[self.inner[at] for at in asked]]
@@ -128,7 +128,7 @@ class _Order:
         seeds = [seed.detach().requires_grad_(seed.requires_grad) for seed in cotangents]
         fetch = partial(self.call.fetch, self.kept, self.operands, set())
         found: list[Any] = (
-            list(pull(roots, seeds, targets, fetch, self.call.sizes)) if targets else []
+            list(pull(roots, seeds, targets, fetch, self.call.higher_order()[1])) if targets else []
         )
         tracked = [at for at, g in enumerate(found) if g is not None and g.requires_grad]
         if tracked and torch.is_grad_enabled():
@@ -145,7 +145,7 @@ class _Order:
     def _after_a_front(self, front: Any, gradients: list[Tensor]) -> "_Order":
         """Tie first gradients to what they depend on, so that the same hooks run as in eager."""
         pair, below = self.call.pair, routes.edges_below(gradients)
-        template, tokens, inner, outer = pair.template, [], list[End](), []
+        template, tokens, inner, outer = self.call.higher_order()[0], [], list[End](), []
         for token in self.tokens:
             rear: Any = token.grad_fn
             ends = _inputs_of(rear)
