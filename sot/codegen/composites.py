@@ -11,7 +11,7 @@ from sot.codegen.pointwise import assign, part
 from sot.codegen.terms import Builder, exp, row_max, row_sum, sigmoid, tanh, where
 from sot.codegen.work import Move, Product
 from sot.ir.plan import Kernel, View
-from sot.ir.sizes import exceeds, hint, is_empty, product, require
+from sot.ir.sizes import exceeds, hint, is_empty, known, product, require
 
 Piece = Loop | Product | Move
 _MOST_SCORES = 1 << 16
@@ -34,9 +34,25 @@ def _floats(kernel: Kernel, memory: Memory, *names: str) -> list[View]:
     return views
 
 
+def _by_group(view: View, groups: int) -> View:
+    """With one query, the heads that share their keys are the rows of one product."""
+    (batch, heads, _, width), (outer, step, _, inner) = view.size, view.stride
+    rows = constant(heads) // groups
+    return View(
+        view.buffer, (batch, groups, rows, width), (outer, rows * step, step, inner), view.offset
+    )
+
+
 def attention(kernel: Kernel, memory: Memory) -> list[Piece]:
     given, (output, logsumexp), dtype = kernel.arguments, kernel.results, torch.float32
     query, key, value = _floats(kernel, memory, "query", "key", "value")
+    if output and known(query.size[2] == 1) and query.size[1] != key.size[1]:
+        mask = given.get("attn_mask")
+        if given.get("is_causal") or (
+            mask is not None and product(memory.view(mask).size[-3:-1]) != 1
+        ):
+            raise Unfusable
+        query, output = (_by_group(view, constant(key.size[1])) for view in (query, output))
     size = (*query.size[:3], key.size[2])
     if exceeds(product(size), _MOST_SCORES):
         raise Unfusable

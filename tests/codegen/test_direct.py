@@ -117,6 +117,22 @@ def attend(q, k, v, mask):
     )
 
 
+def test_one_query_on_heads_that_share_their_keys(products):
+    def function(q, k, v, mask):
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(q, k, v)[0], flash(q, k, v, attn_mask=mask)[0]
+
+    shapes = (2, 6, 1, 8), (2, 2, 7, 8), (2, 2, 7, 8), (2, 1, 1, 7)
+    assert not Fused(function, lambda: list(map(torch.randn, shapes))).check().kernels
+
+
+def test_causal_attention_with_a_negative_scale_stays_with_torch(products):
+    def function(q):
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, q, q, 0, True, scale=-1.0)[0]
+
+    assert Fused(function, lambda: torch.randn(1, 2, 5, 8)).check().kernels
+
+
 def test_small_attention(products):
     def make():
         return *[torch.randn(2, n, 3, 12).transpose(1, 2) for n in (9, 11, 11)], torch.randn(9, 11)
