@@ -20,7 +20,17 @@ from sot.ir.prims.registry import RULES
 from sot.ir.subgraph import Backend, Run, Subgraph, to_function
 from sot.rewrites.rules import use_rules
 
-__all__ = ["Backend", "acquit", "blame", "build", "is_ours", "resolve", "settle", "weighs_cost"]
+__all__ = [
+    "Backend",
+    "acquit",
+    "blame",
+    "build",
+    "is_ours",
+    "is_replaying",
+    "resolve",
+    "settle",
+    "weighs_cost",
+]
 
 
 def eager(graph_module: GraphModule, inputs: list[Any]) -> Run:
@@ -56,6 +66,10 @@ flags.SOT_BACKEND.verify = resolve
 def is_ours(backend: Backend) -> bool:
     """Whether a name stands for it, so that it knows nothing of a whole graph's control nodes."""
     return isinstance(backend, ReplayBackend | NamedCompiler)
+
+
+def is_replaying(backend: Backend) -> bool:
+    return isinstance(backend, ReplayBackend)
 
 
 def weighs_cost(backend: Backend, ir_mode: IrMode) -> bool:

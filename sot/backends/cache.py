@@ -15,6 +15,8 @@ from sot.drivers.budget import Shelf, Stored, clock
 from sot.record.keys import Key
 
 _MOST_SIGHTINGS, _MOST_STRUCTURES = 2048, 256
+_MOST_OUTLIVED = 2
+"""After so many sets of weights, a host replay stays until it is evicted."""
 _NEVER = -(1 << 62)
 _FEW_SIZES, _PATIENCE_WITH_MANY = 4, 4
 """Recording costs ten or twenty eager calls, and among many sizes some come twice by chance."""
@@ -65,7 +67,7 @@ class Cache:
         """The seconds that the latest recording took."""
         self.calls = 0
         """Misses, and the hits that its owner counts."""
-        self._latest_new_key = self._last_nbytes = 0
+        self._latest_new_key = self._last_nbytes = self._outlived = 0
         self._watched: list[weakref.ref[torch.UntypedStorage]] = []
 
     def sight(self, key: Key) -> Sighting:
@@ -161,8 +163,10 @@ class Cache:
 
         The references are to storages, because `swap_tensors` refuses a weakly referenced tensor.
         """
-        storages, this = set(storages), weakref.ref(self)
-        left = len(storages)
+        storages = set(storages)
+        if self._outlived >= _MOST_OUTLIVED and all(s.device.type == "cpu" for s in storages):
+            return  # weights keep being given new memory, as through `.data`
+        this, left = weakref.ref(self), len(storages)
 
         def freed(_: object) -> None:
             nonlocal left
@@ -170,5 +174,6 @@ class Cache:
             if not left and (cache := this()) is not None:
                 cache.clear()
                 cache._patience *= 2
+                cache._outlived += 1
 
         self._watched = [weakref.ref(storage, freed) for storage in storages]

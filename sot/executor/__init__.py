@@ -13,7 +13,7 @@ from sot.executor.python import (  # noqa: F401
     mapping_methods,
     operators,
 )
-from sot.executor.pytorch import autograd_calls  # noqa: F401
+from sot.executor.pytorch import autograd_calls, legacy  # noqa: F401
 from sot.executor.shapes import StackShape, root_shape
 
 __all__ = [

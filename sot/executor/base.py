@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from sot.executor import handlers
 from sot.executor.frames import Frame, Stub, is_tracer_file
 from sot.executor.pytorch import subclasses
@@ -14,6 +16,7 @@ from sot.executor.pytorch.tensor_table import TensorOperation
 from sot.executor.table import Keywords, Result
 from sot.flags import Settings
 from sot.instructions import polls
+from sot.private_torch import set_grad_enabled
 from sot.report import Place, StrictModeError, note
 from sot.trace.finalizers import has_finalizer, is_lasting
 from sot.trace.history import History
@@ -163,6 +166,11 @@ class Executor(ABC):
         """A graph that has written cannot restart, so no handler may wait for its failure."""
         # No polyfill's handler catches an operator's error.
         handled = any(f.current.handler is not None and not f.trusted for f in self.frames)
+        # A graph that fails gets its first modes back, which may be all that the handlers would do.
+        switches = self.trace.graph.modes
+        if handled and all(setter is set_grad_enabled for setter, _ in switches):
+            first = switches[0][1][0] if switches else torch.is_grad_enabled()
+            handled = not handlers.only_restore_grad_mode(self.frames, self._first_handlers, first)
         if self.trace.effects.needs_graph or handled and self.trace.graph.wrote_outer:
             reason = f"{op.name} can fail, and follows a write to an outer tensor"
             raise Split("failure-after-write", reason)

@@ -13,6 +13,7 @@ _POLYFILLS = {
     "sot.executor.pytorch.autograd_polyfills",
     "sot.executor.python.polyfills",
     "sot.executor.python.adapters",
+    "sot.executor.python.selections",
     "sot.instructions.semantics",
 }
 

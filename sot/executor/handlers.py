@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from types import MethodType
+from typing import Any
 
 import torch
 
@@ -9,21 +10,33 @@ from sot.executor.frames import Frame
 from sot.instructions import Handler, Op
 from sot.trace.values import NULL
 
-_MODES = (
-    *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
-    *(torch.autocast, torch.autograd.profiler.record_function),
-)
+_GRAD_MODES = torch.no_grad, torch.enable_grad, torch.set_grad_enabled
+_MODES = *_GRAD_MODES, torch.inference_mode, torch.autocast, torch.autograd.profiler.record_function
 _INTERRUPTS = frozenset({"KeyboardInterrupt", "SystemExit", "TimeoutError"})
 
 
 def runs_users_code(frames: list[Frame]) -> bool:
     """Whether an error here would do more than put torch's modes back."""
     return any(
-        not _switches_mode(frame, block)
+        not issubclass(type(_manager(frame, block)), _MODES)
         for frame in frames
         if not frame.trusted and not frame.is_torch
         for block in _blocks(frame, frame.current.handler)
     )
+
+
+def only_restore_grad_mode(frames: list[Frame], older: set[Hashable], first: bool) -> bool:
+    """Whether all are `with` blocks of this segment, which an error leaves in grad mode `first`."""
+    blocks = [
+        (f, block) for f in frames if not f.trusted for block in _blocks(f, f.current.handler)
+    ]
+    managers = [_manager(frame, block) for frame, block in blocks]
+    if not blocks or any(type(manager) not in _GRAD_MODES for manager in managers):
+        return False
+    outermost = [
+        m for (frame, _), m in zip(blocks, managers, strict=True) if frame is blocks[0][0]
+    ][-1]
+    return outermost.prev is first and older.isdisjoint((f.program, block) for f, block in blocks)
 
 
 def _blocks(frame: Frame, handler: Handler | None) -> Iterator[Handler]:
@@ -38,11 +51,12 @@ def _blocks(frame: Frame, handler: Handler | None) -> Iterator[Handler]:
         handler = first.handler
 
 
-def _switches_mode(frame: Frame, block: Handler) -> bool:
+def _manager(frame: Frame, block: Handler) -> Any:
+    """That of a `with` block."""
     if not block.push_offset:
-        return False
+        return None
     exit = next(var.value for var in reversed(frame.stack[: block.depth]) if var is not NULL)
-    return issubclass(type(exit.__self__ if type(exit) is MethodType else exit), _MODES)
+    return exit.__self__ if type(exit) is MethodType else exit
 
 
 def for_interrupts(frames: list[Frame]) -> Iterator[Hashable]:

@@ -1,5 +1,8 @@
 """Check nodes: what a graph assumes about scalars that it derives from sizes."""
 
+UNEXPECTED = "dy2st: a condition went the other way"
+"""The message of an assertion on a tensor's value, after which CPython runs the code again."""
+
 
 class CheckFailed(Exception):
     """A value differs from the one that the graph was traced for."""

@@ -21,6 +21,7 @@ _C: Any = torch._C
 _Key, _KeySet = _C.DispatchKey, _C.DispatchKeySet
 
 set_grad_enabled = torch._C._set_grad_enabled
+assert_true = torch._assert_async
 foreach_copy = torch._foreach_copy_
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket

@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from sot import backends, private_torch
 from sot.executor import exceptions
-from sot.ir.checks import CheckFailed
+from sot.ir.checks import UNEXPECTED, CheckFailed
 from sot.report import Place, StrictModeError, note
 from sot.runtime.interrupts import is_interrupt
 from sot.trace.graph import Graph
@@ -22,6 +22,13 @@ class Unexpected(Exception):
     """A condition went the other way, or the graph could not be built. CPython runs the code."""
 
 
+def _is_unexpected(error: BaseException) -> bool:
+    is_assertion = (
+        type(error) is RuntimeError and len(error.args) == 1 and type(error.args[0]) is str
+    )
+    return isinstance(error, Unexpected) or (is_assertion and error.args[0].startswith(UNEXPECTED))
+
+
 class Recovery:
     """A segment's source calls these methods from the handler around its graph."""
 
@@ -33,7 +40,7 @@ class Recovery:
 
     def _lasting_failure(self, error: BaseException) -> dict[str, Any] | None:
         """What is known of the node that raised, if the segment cannot start again. Else None."""
-        if isinstance(error, CheckFailed | Unexpected):
+        if isinstance(error, CheckFailed) or _is_unexpected(error):
             return None
         module = self.module
         node = None if module is None else backends.blame(error, module)
@@ -72,7 +79,7 @@ class Recovery:
             generator.set_state(state)
         if isinstance(error, CheckFailed):
             return CHECK_FAILED
-        if not isinstance(error, Unexpected):
+        if not _is_unexpected(error):
             reason = f"the graph raised {type(error).__name__}, so CPython ran the code again"
             note("retrace", "restart", reason, self._place)
         return RESTART

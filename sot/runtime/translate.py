@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from sot import psdb
+from sot import backends, psdb
 from sot.executor import Arrival, OpcodeExecutor, Outcome, Translation
 from sot.report import Place, StrictModeError, counters, note
 from sot.runtime import restarts
@@ -25,9 +25,10 @@ def translate(root: Root, point: Point, state: list[Any], miss: int) -> tuple[Se
         point.history.expect_change(len(state) - 1)
     restarts.recall(root, point)
     point.traces += 1
-    translation = OpcodeExecutor(point.history, settings).translate(
-        point.shape, point.arrival, state
-    )
+    executor = OpcodeExecutor(point.history, settings)
+    executor.trace.graph.can_test_itself = backends.is_replaying(root.backend)
+    translation = executor.translate(point.shape, point.arrival, state)
+    del executor
     segment = Segment(translation, settings, root.backend)
     segment.is_first = point is root.start
     counters.translations += 1

@@ -46,6 +46,8 @@ class Graph:
         """Whether running the segment again from its start would repeat a write."""
         self.expectations: list[tuple[Symbol, bool]] = []
         """Tensors whose truth is tested once the graph has run."""
+        self.can_test_itself = False
+        """Whether its backend keeps an assertion in its place, before the effects that follow."""
         self.early_effects: set[Symbol] = set()
         """The journal entries that may precede a failure after which the graph cannot restart."""
         self.pauses: list[int] = []

@@ -36,7 +36,7 @@ def test_demo_replays_cuda_graphs_and_gives_no_simulated_time(simulator):
     assert re.search(r"replays +[1-9]\d* CUDA graph", done.stdout) and " ms" not in done.stdout
 
 
-PAGES = "api flags guide architecture debugging training".split()
+PAGES = "api flags guide architecture debugging sizes training".split()
 
 
 @pytest.mark.parametrize("page", ["README.md", *[f"docs/{page}.md" for page in PAGES]])
@@ -47,6 +47,14 @@ def test_examples_run(page, tmp_path):
     script.write_text("\n".join(blocks))
     with sot.min_graph_size_guard(sot.flags.MIN_GRAPH_SIZE.default):
         runpy.run_path(str(script))
+
+
+def test_the_first_example_runs_a_graph_and_replays_it():
+    sot.native.loader.settle()
+    sot.OpcodeExecutorCache().clear()
+    with sot.min_graph_size_guard(sot.flags.MIN_GRAPH_SIZE.default):
+        exec(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0], {})
+    assert sot.stats().graphs and (sot.stats().replays > 80 or sot.native.loader.failed)
 
 
 @pytest.mark.parametrize("name", dy2st.__all__)

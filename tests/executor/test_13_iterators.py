@@ -1,5 +1,6 @@
 """The iterators of `builtins` and `itertools`: lazy, resumable, and real once they escape."""
 
+import collections
 import itertools
 import operator
 import types
@@ -99,6 +100,41 @@ class TestItertools(Lesson):
         totals = list(itertools.accumulate([x, x + 1, x * 2]))
         steps = [b - a for a, b in itertools.pairwise(totals)]
         return totals, steps
+
+    @whole
+    def test_choices(x):
+        parts = [x + n for n in range(3)]
+        return (
+            list(itertools.starmap(operator.mul, itertools.combinations(parts, 2))),
+            list(itertools.combinations_with_replacement(parts, r=2)),
+            list(itertools.permutations(parts)),
+            list(itertools.combinations(parts, 4)),
+            list(itertools.permutations(parts, 0)),
+        )
+
+    @whole
+    def test_selections(x):
+        rest = iter([1, 2, 5, 0, 3])
+        return x * 2, [
+            list(itertools.takewhile(lambda n: n < 3, rest)) + list(rest),
+            list(itertools.dropwhile(lambda n: n < 3, [1, 2, 5, 0])),
+            list(itertools.filterfalse(None, [1, 0, 2, ""])),
+            list(itertools.compress("abcd", [1, 0, 1])),
+            list(itertools.zip_longest([x], "abc", [], fillvalue=7)),
+        ]
+
+    @agrees
+    def test_selections_that_escape_half_way(x):
+        made = [
+            itertools.starmap(operator.add, [(x, 1), (x, 2)]),
+            itertools.zip_longest([x, x], "abc"),
+            itertools.permutations([1, 2, 3], 2),
+            itertools.dropwhile(lambda n: n < 3, [1, 4, 1, 5]),
+            itertools.takewhile(lambda n: n < 3, [1, 2, 4, 1]),
+            itertools.compress("abcd", [1, 0, 1, 1]),
+        ]
+        firsts = [next(iterator) for iterator in made]
+        return x + 1, firsts, [collections.deque(iterator) for iterator in made], made[0].__class__
 
     @agrees
     def test_the_others(x):

@@ -32,7 +32,7 @@ def start(kind: Function, *args: Any) -> Iterator[Any]:
     return adapt(kind(*args))
 
 
-def _iterators(iterables: tuple[Iterable[Any], ...]) -> tuple[Iterator[Any], ...]:
+def iterators_of(iterables: tuple[Iterable[Any], ...]) -> tuple[Iterator[Any], ...]:
     iterators: tuple[Iterator[Any], ...] = ()
     for iterable in iterables:
         iterators += (iter(iterable),)
@@ -65,14 +65,14 @@ class Enumerate(AdapterState):
         return count, item
 
     def real(self) -> Iterator[Any]:
-        return enumerate(_Unasked(self.source), self.count)
+        return enumerate(Unasked(self.source), self.count)
 
 
 class Zip(AdapterState):
     blank = zip
 
     def __init__(self, strict: bool, *iterables: Iterable[Any]) -> None:
-        self.sources, self.strict = _iterators(iterables), strict
+        self.sources, self.strict = iterators_of(iterables), strict
 
     def advance(self) -> Any:
         sources = self.sources
@@ -88,7 +88,7 @@ class Zip(AdapterState):
         return DONE
 
     def real(self) -> Iterator[Any]:
-        return zip(*map(_Unasked, self.sources), strict=self.strict)
+        return zip(*map(Unasked, self.sources), strict=self.strict)
 
 
 def _uneven(position: int, how: str) -> ValueError:
@@ -100,7 +100,7 @@ class Map(AdapterState):
     blank: Any = staticmethod(lambda: map(len, ()))
 
     def __init__(self, function: Function, *iterables: Iterable[Any]) -> None:
-        self.function, self.sources = function, _iterators(iterables)
+        self.function, self.sources = function, iterators_of(iterables)
 
     def advance(self) -> Any:
         items = _one_of_each(self.sources)
@@ -112,7 +112,7 @@ class Map(AdapterState):
             return DONE
 
     def real(self) -> Iterator[Any]:
-        return map(self.function, *map(_Unasked, self.sources))
+        return map(self.function, *map(Unasked, self.sources))
 
 
 class Filter(AdapterState):
@@ -131,7 +131,7 @@ class Filter(AdapterState):
             return DONE
 
     def real(self) -> Iterator[Any]:
-        return filter(self.test, _Unasked(self.source))
+        return filter(self.test, Unasked(self.source))
 
 
 class Chain(AdapterState):
@@ -157,8 +157,8 @@ class Chain(AdapterState):
         return DONE
 
     def real(self) -> Iterator[Any]:
-        begun = [] if self.current is None else [_Unasked(self.current)]
-        rest = () if self.source is None else _Unasked(self.source)
+        begun = [] if self.current is None else [Unasked(self.current)]
+        rest = () if self.source is None else Unasked(self.source)
         return itertools.chain.from_iterable(itertools.chain(begun, rest))
 
 
@@ -186,7 +186,7 @@ class Slice(AdapterState):
         return item
 
     def real(self) -> Iterator[Any]:
-        source = () if self.source is None else _Unasked(self.source)
+        source = () if self.source is None else Unasked(self.source)
         return itertools.islice(source, self.skip, self.left, self.step)
 
 
@@ -266,7 +266,7 @@ class Pairwise(AdapterState):
         return items
 
     def real(self) -> Iterator[Any]:
-        rest = () if self.source is None else itertools.chain(self.last, _Unasked(self.source))
+        rest = () if self.source is None else itertools.chain(self.last, Unasked(self.source))
         return itertools.pairwise(rest)
 
 
@@ -286,7 +286,7 @@ class Accumulate(AdapterState):
         return item
 
     def real(self) -> Iterator[Any]:
-        items = itertools.chain(self.total, _Unasked(self.source))
+        items = itertools.chain(self.total, Unasked(self.source))
         totals = itertools.accumulate(items, self.function)
         for _ in self.total:
             next(totals)
@@ -348,7 +348,7 @@ class _Empty:
         raise IndexError(position)
 
 
-class _Unasked:
+class Unasked:
     """Keeps a C constructor from calling the user's `__iter__` a second time."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:

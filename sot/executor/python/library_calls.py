@@ -20,7 +20,7 @@ from sot import private_torch
 from sot.executor.base import Executor
 from sot.executor.calls import C_METHODS
 from sot.executor.escape import vars_of
-from sot.executor.python import adapters, mappings, polyfills
+from sot.executor.python import adapters, mappings, polyfills, selections
 from sot.executor.python.builtin_calls import start_on, with_items
 from sot.executor.python.fields import bind, field, instance_dict, special
 from sot.executor.python.identity import is_none, same
@@ -29,7 +29,7 @@ from sot.executor.python.pure import pure
 from sot.executor.python.sequences import items_of, make_tuple
 from sot.executor.pytorch import modes
 from sot.executor.pytorch.tensor_guards import facts_of
-from sot.executor.table import Result, native, native_family, register, unsupported
+from sot.executor.table import MOST_ITEMS, Result, native, native_family, register, unsupported
 from sot.instructions import semantics
 from sot.trace import forms
 from sot.trace.signals import Break
@@ -299,6 +299,52 @@ def _accumulate(ex: Executor, iterable: Var, function: Var = NONE) -> Result:
 @native(itertools.product)
 def _product(ex: Executor, *iterables: Var) -> Result:
     return start_on(ex, adapters.CartesianProduct, *iterables, iterables=slice(None))
+
+
+_TESTING: dict[Any, Any] = {
+    itertools.starmap: selections.Starmap,
+    itertools.filterfalse: selections.FilterFalse,
+    itertools.takewhile: selections.TakeWhile,
+    itertools.dropwhile: selections.DropWhile,
+}
+_CHOOSING: dict[Any, Any] = {
+    getattr(itertools, c.kind): c for c in selections.Choices.__subclasses__()
+}
+
+
+@native_family(*_TESTING)
+def _with_function(kind: type, ex: Executor, function: Var, iterable: Var) -> Result:
+    return start_on(ex, _TESTING[kind], function, iterable, iterables=slice(1, None))
+
+
+@native_family(*_CHOOSING)
+def _choices(
+    kind: type, ex: Executor, iterable: Var, count: Var = NONE, *, r: Var = NONE
+) -> Result:
+    trace, given = ex.trace, r if count is NONE else count
+    if given is not NONE or kind is not itertools.permutations:
+        if (
+            NONE not in (count, r)
+            or trace.use(given) is not int
+            or not 0 <= trace.pin(given) <= MOST_ITEMS
+        ):
+            raise unsupported(f"{kind.__name__} with these arguments")
+    return start_on(ex, _CHOOSING[kind], iterable, given, iterables=slice(1))
+
+
+@native(selections.choice_at)
+def _choice_at(ex: Executor, *args: Var) -> Var:
+    return pure(ex.trace, selections.choice_at, args)
+
+
+@native(itertools.zip_longest)
+def _zip_longest(ex: Executor, *iterables: Var, fillvalue: Var = NONE) -> Result:
+    return start_on(ex, selections.ZipLongest, fillvalue, *iterables, iterables=slice(1, None))
+
+
+@native(itertools.compress)
+def _compress(ex: Executor, data: Var, selectors: Var) -> Result:
+    return start_on(ex, selections.Compress, data, selectors, iterables=slice(None))
 
 
 # Context variables

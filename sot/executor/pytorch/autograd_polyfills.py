@@ -39,6 +39,10 @@ def _output(value: Any, args: tuple[Any, ...], dirty: tuple[Any, ...]) -> Any:
     return value
 
 
+def variable(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return data.detach().requires_grad_() if requires_grad else data.detach()
+
+
 def group_tensors(lists: list[list[Any]], with_indices: bool) -> dict[Any, Any]:
     """Group parallel lists of tensors by the device and dtype of the first list's."""
     groups: dict[Any, Any] = {}

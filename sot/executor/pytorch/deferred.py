@@ -1,7 +1,8 @@
 """Reads of a tensor's value that can wait until the graph has run, and so need no break.
 
 The result of `item` waits as long as it is only stored or added to. A condition whose other branch
-only raises is assumed to go the same way, and is tested before the journal runs.
+only raises is assumed to go the same way, and is tested before the journal runs, or inside the
+graph before its first lasting effect.
 """
 
 import operator
@@ -10,7 +11,8 @@ import torch
 
 from sot.executor.base import Executor
 from sot.instructions import Op, only_raises
-from sot.private_torch import storage_identity
+from sot.ir.checks import UNEXPECTED
+from sot.private_torch import assert_true, storage_identity
 from sot.trace import forms
 from sot.trace.graph import FIXED
 from sot.trace.signals import Split
@@ -34,7 +36,10 @@ def keep_unwritten(trace: Trace, tensor: torch.Tensor) -> None:
 
 def _read_later(trace: Trace, tensor: Var) -> Symbol:
     keep_unwritten(trace, tensor.value)
-    return Node("detach", (tensor.symbol,)) if tensor.value.requires_grad else tensor.symbol
+    if not tensor.value.requires_grad:
+        return tensor.symbol
+    # The program may detach it too, and a replay cannot return two such tensors on one memory.
+    return Node("clone", (Node("detach", (tensor.symbol,)),))
 
 
 def item(ex: Executor, tensor: Var) -> Var | None:
@@ -63,6 +68,7 @@ def condition(ex: Executor, tensor: Var) -> Var | None:
     if len(raising) != 1 or (holds := bool(tensor.value)) != negated ^ (not raising[0]):
         return None
     graph.expectations.append((_read_later(ex.trace, tensor), holds))
+    graph.can_test_itself &= tensor.value.is_cpu  # elsewhere, a failed assertion is fatal
     return literal(holds)
 
 
@@ -74,8 +80,15 @@ def before_operation(
         raise Split("tensor-value", "a tensor is changed after its value was asked for")
     # An accelerator cannot recover from a bad index, which the condition may be there to rule out.
     may_fault = any(not var.value.is_cpu and var.value.dtype in _INDICES for var in tensors)
-    if trace.graph.expectations and (is_lasting or may_fault):
+    graph = trace.graph
+    if not (graph.expectations and (is_lasting or may_fault)):
+        return
+    if not graph.can_test_itself:
         raise Split("tensor-branch", "an earlier condition must be tested before this operation")
+    for symbol, holds in graph.expectations:
+        truth = symbol if holds else Node(torch.logical_not, (symbol,))
+        graph.nodes.append(Node(assert_true, (truth, UNEXPECTED)))
+    graph.expectations.clear()
 
 
 _INDICES = (torch.int64, torch.int32)

@@ -53,6 +53,19 @@ def _read_mode(reader: Callable[..., Any], ex: Executor, *args: Var) -> Var:
     return read(ex.trace, reader, *values)
 
 
+_QUERIES = [
+    getattr(torch.distributed, name)
+    for name in ("is_available", "is_initialized", "get_rank", "get_world_size")
+    if hasattr(torch.distributed, name)
+]
+
+
+@native_family(*_QUERIES)
+def _ask_of_ranks(query: Callable[[], Any], ex: Executor) -> Var:
+    """Only a break can start or end the default process group."""
+    return read(ex.trace, query)
+
+
 def guard_ambient(trace: Trace) -> None:
     """Guard the state that any tensor operation depends on."""
     if "ambient" not in trace.memo:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sot.ir.subgraph import Subgraph
-from sot.record.pairs.backwards import Backwards, Indices, Runner
+from sot.record.pairs.backwards import BackwardPasses, Indices, Runner
 from sot.record.pairs.calls import FrontClaim, PairCall
 from sot.record.pairs.nodes import add_front, add_rear
 from sot.record.template import Template
@@ -35,7 +35,7 @@ _EDGES_ONLY = torch.autograd.graph.saved_tensors_hooks(_layout, _blank)
 _AS_IT_IS = nullcontext()
 
 
-class Pair(Backwards):
+class Pair(BackwardPasses):
     """It gives each call of a plan its fronts and rears."""
 
     def __init__(

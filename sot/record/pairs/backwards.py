@@ -64,7 +64,7 @@ class Backward:
         return [sharing.apart(g) if at in self.entangled else g for at, g in enumerate(found)]
 
 
-class Backwards:
+class BackwardPasses:
     """What the calls of one plan share. `exposed` are the outputs that a program may hook."""
 
     def __init__(

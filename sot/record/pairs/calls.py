@@ -12,7 +12,7 @@ from sot import private_torch
 from sot.ir.plan import map_sizes
 from sot.ir.sizes import Example, hint
 from sot.record import routes
-from sot.record.pairs.backwards import Backwards, Indices
+from sot.record.pairs.backwards import BackwardPasses, Indices
 from sot.record.rerun import Saved
 from sot.record.routes import End
 from sot.record.template import Template, pull
@@ -55,7 +55,7 @@ class PairCall:
         "versions",
     )
 
-    def __init__(self, pair: Backwards, kept: tuple[Tensor, ...], sizes: Indices) -> None:
+    def __init__(self, pair: BackwardPasses, kept: tuple[Tensor, ...], sizes: Indices) -> None:
         self.pair, self.kept, self.sizes = pair, kept, sizes
         self.exact: tuple[Template, Indices] | None = None
         self.versions = private_torch.versions(kept, pair.watched)

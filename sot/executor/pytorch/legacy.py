@@ -1,0 +1,61 @@
+"""Older spellings of making a tensor, traced as the calls that have replaced them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sot import private_torch
+from sot.executor.base import Executor
+from sot.executor.python.sequences import items_of, make_tuple
+from sot.executor.pytorch import autograd_polyfills, modes
+from sot.executor.pytorch.tensor_guards import facts_of
+from sot.executor.table import Result, native, native_family, unsupported
+from sot.trace.trace import Trace
+from sot.trace.values import FALSE, TENSORS, Var, literal
+
+_CLASSES = [
+    getattr(torch, f"{name}Tensor")
+    for name in "Float Double Half Long Int Short Char Byte Bool".split()
+]
+
+
+def _is_data(trace: Trace, var: Var) -> bool:
+    if trace.use(var) in (list, tuple):
+        return all(_is_data(trace, item) for item in items_of(trace, var))
+    return type(var.value) in (int, float, bool)
+
+
+def _make(ex: Executor, args: Sequence[Var], dtype: torch.dtype, device: torch.device) -> Result:
+    """Ints and a `Size` are a shape, and any other sequence holds the values."""
+    trace, kinds = ex.trace, [ex.trace.use(arg) for arg in args]
+    options = {"dtype": literal(dtype), "device": literal(device)}
+    if kinds in ([list], [tuple]) and _is_data(trace, args[0]):
+        return ex.call(trace.constant(torch.tensor), args, options)
+    if kinds != [torch.Size] and set(kinds) - {int}:
+        raise unsupported("a legacy constructor with these arguments")
+    size = args[0] if kinds == [torch.Size] else make_tuple([*args] or [literal(0)])
+    return ex.call(trace.constant(torch.empty), [size], options)
+
+
+@native_family(torch.Tensor, *_CLASSES)
+def _construct(cls: type, ex: Executor, *args: Var) -> Result:
+    modes.guard_ambient(ex.trace)
+    if ex.trace.pin(modes.read(ex.trace, private_torch.default_tensor_device)) != "cpu":
+        raise unsupported("a legacy constructor under another default tensor type")
+    dtype = torch.get_default_dtype() if cls is torch.Tensor else cls.dtype  # type: ignore[attr-defined]
+    return _make(ex, args, dtype, torch.device("cpu"))
+
+
+@native(torch.Tensor.new)
+def _new(ex: Executor, like: Var, *args: Var) -> Result:
+    if ex.trace.use(like) not in TENSORS:
+        raise unsupported("new of a tensor subclass")
+    facts_of(ex.trace, like)
+    return _make(ex, args, like.value.dtype, like.value.device)
+
+
+@native(torch.autograd.Variable)
+def _variable(ex: Executor, data: Var, *, requires_grad: Var = FALSE) -> Result:
+    if ex.trace.use(data) not in TENSORS or ex.trace.use(requires_grad) is not bool:
+        raise unsupported("Variable with these arguments")
+    return ex.run(autograd_polyfills.variable, data, requires_grad)
