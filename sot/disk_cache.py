@@ -100,11 +100,10 @@ def _seal(path: Path, text: bytes) -> bytes:
 
 def read(subject: str) -> Any:
     """What `write` has noted on this subject. None, if that is missing, damaged or unsafe."""
-    if not (flags.SOT_CACHE_DIR.get() / "notes").is_dir():
-        return None
-    path = _note(subject)
     try:
-        require_private(path)
+        if not (flags.SOT_CACHE_DIR.get() / "notes").is_dir():
+            return None
+        require_private(path := _note(subject))
         seal, _, text = path.read_bytes().partition(b"\n")
     except OSError:
         return None
@@ -113,9 +112,10 @@ def read(subject: str) -> Any:
 
 def write(subject: str, data: Any) -> None:
     """Note something that JSON can hold, if the cache can be written."""
-    path, text = _note(subject), json.dumps(data, separators=(",", ":")).encode()
-    partial = path.with_suffix(f".{threading.get_native_id()}.partial")
+    text = json.dumps(data, separators=(",", ":")).encode()
     with contextlib.suppress(OSError):
+        path = _note(subject)
+        partial = path.with_suffix(f".{threading.get_native_id()}.partial")
         make_folder(path.parent)
         prune_once()
         partial.touch(0o644)

@@ -385,8 +385,12 @@ class Region:
         if isinstance(driver, Refusal) or not driver.available() or self._banned:
             return False
         settings = backend.ir_mode.name, backend.forced, type(driver).__name__
-        family.archive = archive.Archive(self._subgraph, inputs, settings)
-        found = family.archive.load()
+        try:
+            family.archive = archive.Archive(self._subgraph, inputs, settings)
+            found = family.archive.load()
+        except Exception as error:
+            self._note(refusal_for(error))
+            return False
         marks = found[0][0] if found else self._pinned
         if any(old > new for old, new in zip(self._pinned, marks, strict=True)):
             return False

@@ -7,6 +7,7 @@ the real plan there. An operator with no rule pins its sizes, and any other mism
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -98,10 +99,8 @@ class Follower(Rerun):
         except Refused:
             raise
         except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise Refused(
-                "fixed-sizes", f"{call_name(node)} needs exact sizes: {reason}"
-            ) from error
+            reason = f"{call_name(node)} needs exact sizes: {error}".partition("\n")[0]
+            raise Refused("fixed-sizes", reason) from error
         if node in self.recorder.known:
             result = self.known[node] = map_symbols(_settled, result)
             if repr(map_symbols(hint, result)) != repr(self.recorder.known[node]):
@@ -184,7 +183,7 @@ class Follower(Rerun):
         if view.stride not in self._ordered:
             self._ordered.add(view.stride)
             chain = sorted(view.stride, key=hint)
-            for inner, outer in zip(chain, chain[1:], strict=False):
+            for inner, outer in pairwise(chain):
                 require(inner < outer if hint(inner) < hint(outer) else inner == outer)
         for size in view.size:
             _fix_kind(size)
@@ -199,14 +198,7 @@ class Follower(Rerun):
                 view and _laid_out(view, found[at], kernel.arguments.get("stride", ()))
                 for at, view in enumerate(real.results)
             ]
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            NotImplementedError,
-            TypeError,
-            ValueError,
-        ):
+        except Exception:  # there is no rule, or it does not know this case
             return None
         return results if matches(results, real.results) else None
 
@@ -245,14 +237,10 @@ class Follower(Rerun):
         ]
         if not matches(*views):
             raise Refused("fixed-sizes", "an output has another layout in a dry run")
-        for mark, result in zip(self.recorder.template, self.results, strict=True):
-            marks = iter([leaf for leaf in leaves(mark) if type(leaf) is Returned])
-            is_slot = isinstance(mark, Node)
-            self.template.append(
-                mark
-                if is_slot
-                else map_leaves(lambda x, m=marks: next(m) if isinstance(x, Tensor) else x, result)
-            )
+        marks = iter([leaf for leaf in leaves(self.script.template) if type(leaf) is Returned])
+        found = map_leaves(lambda x: next(marks) if isinstance(x, Tensor) else x, self.results)
+        pairs = zip(self.script.template, found, strict=True)
+        self.template = [mark if isinstance(mark, Node) else result for mark, result in pairs]
 
 
 def _repeat(
