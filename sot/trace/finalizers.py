@@ -5,7 +5,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
@@ -87,6 +87,9 @@ def _parts(value: Any) -> Iterable[Any]:
         # Whether an instance has a dict, or holds its attributes itself, must make no difference.
         if type(part) is dict:
             fields += _parts(part)
+        elif type(part) is tuple and issubclass(kind, zip_longest):
+            # It leaves a hole for each iterator that has ended, and reading one would crash.
+            fields += gc.get_referents(part)[:_WIDEST]
         elif part is not kind:
             fields.append(part)
     return fields

@@ -137,6 +137,15 @@ class TestItertools(Lesson):
         return x + 1, firsts, [collections.deque(iterator) for iterator in made], made[0].__class__
 
     @agrees
+    def test_a_zip_longest_with_an_ended_source_crosses_a_break(x):
+        class Padded(itertools.zip_longest):
+            pass
+
+        pairs = Padded([x], "abc")
+        firsts = next(pairs), next(pairs)
+        return x + 1, firsts, x.tolist(), list(pairs), x * 2
+
+    @agrees
     def test_the_others(x):
         parts = [x + n for n in range(3)]
         left, right = itertools.tee(iter(parts))
