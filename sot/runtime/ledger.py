@@ -17,10 +17,8 @@ FIRST_REVIEW = 12
 """Calls until then. Later reviews come ever more rarely."""
 _SAMPLES = 4
 """Traced calls that a review watches before it times any in eager."""
-_NEARLY_ALL = 0.9
-"""The share of hits that must replay."""
-_TURNS_FOR_A_TAIL = 3
-"""A loop often ends in a segment that has no graph. So many replays repay that one hit."""
+_REPLAYS_PER_STRAY, _MOST_STRAYS = 3, 2
+"""A stray is a hit that does not replay, as at a loop's two ends. More can undo the gain."""
 _LEAST_STAKE = 0.1
 """Seconds that the function must have run for in all, for a trial to be worth its eager calls."""
 _FEWEST_TURNS, _MOST_TURNS = 4, 32
@@ -86,8 +84,9 @@ class Ledger:
                 self._traced.append(_log_since(start))
             else:  # The cache has judged that, and the function may be about to gain by it.
                 self._has_invested = True
-            hits, replays = counters.hits - hits, counters.replays - replays
-            self._replays_all &= replays >= _NEARLY_ALL * (hits - (replays >= _TURNS_FOR_A_TAIL))
+            replays = counters.replays - replays
+            strays = counters.hits - hits - replays
+            self._replays_all &= strays <= min(replays // _REPLAYS_PER_STRAY, _MOST_STRAYS)
         if self._turn >= _SAMPLES:
             self._review()
         return result

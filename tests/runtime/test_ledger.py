@@ -104,3 +104,28 @@ def test_a_short_loop_that_replays_is_not_timed_for_its_tail(clock, monkeypatch)
     for _ in range(100):
         halve(X)
     assert (sot.stats().hits - before.hits, sot.stats().replays - before.replays) == (500, 400)
+
+
+def test_a_long_loop_does_not_hide_the_breaks_around_it(clock):
+    @dy2st.not_to_static
+    def spend(is_traced):
+        clock.now += 1 + is_traced
+
+    @to_static
+    def halve(x):
+        for _ in range(60):
+            x = (x * 0.5 + 1).sin().cos()
+            psdb.breakgraph()
+        for _ in range(3):
+            spend(psdb.in_sot())
+        return x
+
+    with sot.tiering_guard(False):
+        for _ in range(4):
+            halve(X)
+    before = sot.stats()
+    halve(X)
+    assert sot.stats().replays - before.replays == 60 and not rested()
+    for _ in range(40):
+        halve(X)
+    assert rested()
