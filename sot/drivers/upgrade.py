@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from sot import flags
 from sot.codegen import launches, library
 from sot.codegen.loops import Memory
@@ -14,6 +12,7 @@ from sot.drivers import budget, host_program
 from sot.drivers.frozen import Derivation
 from sot.drivers.host_program import NativeProgram
 from sot.ir.formulas import Formulas
+from sot.ir.modes import must_be_exact
 from sot.ir.plan import Kernel, Plan, Tally
 from sot.ir.sizes import Example
 from sot.report import counters
@@ -79,7 +78,7 @@ class Upgrade:
                 plan = self._hoist(plan, memory)
             work: Sequence[Work] = plan.kernels
             # The moment of the switch depends on the compiler, and fusion changes the last bits.
-            if flags.SOT_FUSION.get() and not torch.are_deterministic_algorithms_enabled():
+            if not must_be_exact():
                 work = launches.fuse(plan, memory)
             codes = {item.code for item in work if isinstance(item, Launch)}
             library.shared.request(codes)

@@ -17,6 +17,9 @@ int64_t even_share(int64_t count, int64_t most, int64_t unit) {
   return round_up((count + parts - 1) / parts, unit);
 }
 
+// A part of a depth that stays in the first cache. Adding it up apart also bounds the rounding.
+int64_t band_of(int64_t depth) { return even_share(depth, 400, 16); }
+
 // How many rows or columns of this depth stay in the second cache, beside what streams through it.
 int64_t block_for(int64_t count, int64_t depth, int64_t unit) {
   constexpr int64_t kCached = 48 << 10, kFewest = 64;

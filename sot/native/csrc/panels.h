@@ -99,12 +99,6 @@ int64_t panel_for(int64_t columns) {
   return (vectors > 3 ? 2 : vectors) * kLanes;
 }
 
-// A part of a depth that stays in the first cache. Adding it up apart also bounds the rounding.
-int64_t band_of(int64_t depth) {
-  constexpr int64_t kDeepest = 400;
-  return round_up((depth + (depth - 1) / kDeepest) / (1 + (depth - 1) / kDeepest), 16);
-}
-
 // A range of a right factor's columns, in panels. If few are left over after the whole vectors,
 // they are `loose`: computed as dot products, from a last panel of their own.
 struct Panels {
