@@ -12,7 +12,7 @@ from sot.codegen.grouping import Group
 from sot.codegen.loops import Access, LoopBody, Memory, Store, Value
 from sot.codegen.work import Launch, Product, Work, touched
 from sot.ir.plan import Plan, Slot
-from sot.ir.sizes import Size, hint, known, require
+from sot.ir.sizes import Size, dense_count, hint, known, require
 
 _Parts = tuple[tuple[LoopBody, tuple[int, ...]], ...]
 """Each loop's body, and where its operands are among the group's."""
@@ -88,11 +88,8 @@ def _follow(product: Product, nest: Nest, needed: Container[int], memory: Memory
         return nest
     if memory.buffers[result].dtype != torch.float32 or nest.group.row is not None:
         return nest
-    count = columns
-    for size, stride in zip(outer[::-1], product.strides[2::-1], strict=True):
-        if not (known(size == 1) or known(stride == count)):
-            return nest
-        count *= size
+    if (count := dense_count([*outer, columns], [*product.strides[:3], 1])) is None:
+        return nest
     written = {access.buffer for access in nest.stored}
     if not known(count == nest.group.count) or any(store.adds for store in nest.body.stores):
         return nest

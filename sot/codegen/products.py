@@ -11,7 +11,7 @@ from sot.codegen.loops import Memory, Unfusable, constant
 from sot.codegen.terms import broadcast_strides
 from sot.codegen.work import Product
 from sot.ir.plan import Kernel, View
-from sot.ir.sizes import Size, exceeds, is_empty, known
+from sot.ir.sizes import Size, dense_count, exceeds, is_empty, known
 from sot.ops import operator_name
 
 _FACTORS = {
@@ -72,11 +72,8 @@ def _panel_width() -> int:
 
 def _merged(view: View, first: int) -> Size:
     """The size of the dimensions from `first` on, which must lie as one dense run."""
-    count: Size = 1
-    for size, stride in reversed([*zip(view.size, view.stride, strict=True)][first:]):
-        if not (known(size == 1) or known(stride == count)):
-            raise Unfusable
-        count *= size
+    if (count := dense_count(view.size[first:], view.stride[first:])) is None:
+        raise Unfusable
     return count
 
 

@@ -164,7 +164,7 @@ class Derivation:
             weight, start = self._weight(buffer, tensors)
             parts: list[object] = [id(weight), id(weight.untyped_storage()), start]
         else:
-            parts = [kernel.op, [view and view.buffer for view in kernel.results].index(buffer)]
+            parts = [kernel.op, _place_among_results(kernel, buffer)]
             parts += [own.root.layout, *map_leaves(spell, [*kernel.arguments.items()])]
         names[buffer] = hashlib.sha256(repr([own.dtype, *parts]).encode()).digest()
         return names[buffer]
@@ -187,9 +187,13 @@ class Derivation:
 
         arguments = {name: map_leaves(operand, value) for name, value in kernel.arguments.items()}
         results = leaves(private_torch.entry_point(kernel.op)(**arguments))
-        tensor = results[[view and view.buffer for view in kernel.results].index(buffer)]
+        tensor = results[_place_among_results(kernel, buffer)]
         size, stride, _ = self._buffers[buffer].root.layout
         if (tensor.stride(), tensor.storage_offset()) != (stride, 0):
             tensor = tensor.new_empty_strided(size, stride).copy_(tensor)
         made[buffer] = tensor
         return tensor
+
+
+def _place_among_results(kernel: Kernel, buffer: int) -> int:
+    return [view and view.buffer for view in kernel.results].index(buffer)

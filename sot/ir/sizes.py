@@ -98,6 +98,16 @@ def product(sizes: Iterable[Any]) -> Size:
     return found
 
 
+def dense_count(sizes: Sequence[Size], strides: Sequence[Size]) -> Size | None:
+    """How many elements these dimensions have, if they are known to lie as one dense run."""
+    count: Size = 1
+    for size, stride in zip(sizes[::-1], strides[::-1], strict=True):
+        if not (known(size == 1) or known(stride == count)):
+            return None
+        count *= size
+    return count
+
+
 def pinned(size: Any) -> Any:
     """The exact value, for unrolling or for a kernel with no rule. The plan holds for no other."""
     if type(size) is not Expr:
