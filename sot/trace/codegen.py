@@ -135,8 +135,9 @@ class _SegmentWriter:
         nodes = [node for node in stages[GRAPH] if isinstance(node, Node)]
         inputs = graph_inputs(nodes)
         outputs: list[Symbol] = [node for node in nodes if node in self.named]
-        if nodes:
-            self._graph(inputs, outputs, _readouts(stages[JOURNAL]))
+        if nodes or recording.graph.expectations:
+            call = f"{_GRAPH}({', '.join(self.names[s] for s in inputs)})" if nodes else "pass"
+            self._graph(call, outputs, _readouts(stages[JOURNAL]))
         cancelled = recording.graph.early_effects.difference(recording.effects)
         for entry in stages[JOURNAL]:
             if entry in self.names or entry in cancelled and not self.uses[entry]:
@@ -225,10 +226,9 @@ class _SegmentWriter:
         self.depths[symbol] = depth
         return True
 
-    def _graph(self, inputs: list[Symbol], outputs: list[Symbol], readouts: list[Symbol]) -> None:
+    def _graph(self, call: str, outputs: list[Symbol], readouts: list[Symbol]) -> None:
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
-        call = f"{_GRAPH}({', '.join(self.names[symbol] for symbol in inputs)})"
         saved, early = "()", sorted(self.recording.graph.early_effects, key=attrgetter("order"))
         if generators:
             self.text.append(f"    saved = save_generators({self._render(tuple(generators))})")

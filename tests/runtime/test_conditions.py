@@ -127,6 +127,32 @@ def test_a_flag_in_a_buffer():
     assert compare(load, [USUAL] * 24)[-1] == (1, 1)
 
 
+@pytest.mark.parametrize("backend", ["auto", "eager", unchanged])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_flag_is_tested_in_a_segment_without_operations(backend, writes):
+    def load(wrap):
+        is_ready = torch.tensor(False)
+
+        @wrap
+        def step(x):
+            x = x.tanh() * 2
+            sot.psdb.breakgraph()
+            if is_ready:
+                return x, 1
+            if writes:
+                is_ready.fill_(True)
+            return x, 0
+
+        def call(x):
+            if x.sum() < 0:
+                is_ready.logical_not_()
+            return step(x)
+
+        return call
+
+    compare(load, [USUAL] * 6 + [RARE, USUAL, USUAL] * 3, backend=backend)
+
+
 @BACKENDS
 def test_a_condition_that_varies_settles_as_a_break(backend):
     signs = random.Random(0).choices([USUAL, RARE], k=80)
