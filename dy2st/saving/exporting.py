@@ -26,6 +26,7 @@ from dy2st.saving import (
     pinning,
     pruning,
     ranks,
+    recurrent,
     replaying,
     small_sizes,
     strides,
@@ -56,7 +57,7 @@ _SIZES: Sizes = (lambda dim: 3 + 2 * dim, lambda dim: 4, lambda dim: 64)
 def export(target: Any, function: Callable[..., Any], specs: Sequence[Spec]) -> Any:
     """`function` is what `target` runs, and gives the parameters' names."""
     job = _Job(target, function, specs)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), recurrent.of_any_length():
         exported = job.export(job.flat)
         with checks.collected(job.place), translated_errors():
             small_sizes.cover(exported, job.export_at)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dy2st.saving import checks, ranks, strides, subscripts, values
+from dy2st.saving import checks, ranks, recurrent, strides, subscripts, values
 from dy2st.saving.aliases import Aliases
 from dy2st.saving.checks import SYMBOLIC
 from dy2st.saving.control import SavedCond, SavedLoop
@@ -20,6 +20,7 @@ from sot.ir.control import Cond, Control, Read, Require
 from sot.ir.modes import MODE_SWITCHES, TRANSFORM_STEPS
 from sot.ir.nodes import call_name
 from sot.ir.subgraph import Subgraph, arguments_of, call_node, substitute
+from sot.ops.calls import RECURRENT
 from sot.private_torch import exporter
 from sot.private_torch.modes import (
     set_attention_choice,
@@ -113,6 +114,8 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     ranks.ensure_kept(node, args, kwargs)
     if target in ("contiguous", Tensor.contiguous):  # The method skips itself for the example.
         return torch.ops.aten.contiguous(torch.ops.aten.alias(args[0]), **kwargs)
+    if call_name(node) in RECURRENT and not kwargs:
+        return recurrent.call(target, *args)
     if target is torch.nn.functional.scaled_dot_product_attention:
         with exporter.guessing():
             return call_node(node, args, kwargs)

@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
 from types import FrameType
@@ -40,6 +41,30 @@ def small_sizes() -> Any:
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def shaped_by(op: Any, results: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `results` replaces a composite operator's expansion on this thread's fake tensors."""
+    from torch._decomp import decomposition_table
+    from torch._subclasses.fake_tensor import is_fake
+
+    key, thread = torch._C.DispatchKey.CompositeImplicitAutograd, threading.get_ident()
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread and is_fake(args[0])
+        return (results if is_ours else originals[0])(*args, **kwargs)
+
+    def install(expansion: Any, decomposition: Any) -> None:
+        op.py_kernels[key], decomposition_table[op] = expansion, decomposition
+        op._dispatch_cache.clear()
+
+    originals = op.py_kernels[key], decomposition_table[op]
+    try:
+        install(kernel, kernel)
+        yield
+    finally:
+        install(*originals)
 
 
 @contextlib.contextmanager

@@ -207,3 +207,50 @@ def test_a_loop_that_leaves_nothing_raises(function, saved):
     for rows, sign in product((0, 1, 3), (1, -1)):
         assert_like_eager(modules, function, sign * torch.rand(rows, 4))
     assert_like_eager(modules, function, torch.tensor([[-1.0], [3], [-1]]).repeat(1, 4))
+
+
+class Tagger(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        output, state = self.layer(x)
+        return output.flatten(0, 1) / len(x), output.is_contiguous(), state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, batch_first=True),
+        lambda: nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3),
+        lambda: nn.GRU(4, 6, 2, bias=False, bidirectional=True, batch_first=True),
+        lambda: nn.RNN(4, 6),
+        lambda: nn.RNN(4, 6, nonlinearity="relu"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_recurrent_layer_takes_any_length(saved, make):
+    model = Tagger(make()).eval()
+    modules = saved(model, [InputSpec([None, None, 4])])
+    for shape in (1, 1), (1, 7), (9, 1), (2, 2), (4, 11):
+        x = torch.randn(*shape, 4, requires_grad=True)
+        output, is_dense, state = modules[0](x)
+        torch.testing.assert_close((output, bool(is_dense), state), expected := model(x))
+        gradients = [torch.autograd.grad(y.square().sum(), x) for y in (output, expected[0])]
+        torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM(4, 4), nn.GRU(4, 4, batch_first=True)])
+def test_a_recurrent_layer_in_a_branch_and_a_loop(saved, layer):
+    def repeats(x):
+        if x.sum() > 0:
+            x = layer(x)[0]
+        while x.abs().max() > 0.05:
+            x = layer(x)[0] * x / 2
+        return x
+
+    modules = saved(repeats, [InputSpec([None, None, 4])])
+    for shape, sign in product([(1, 1, 4), (2, 6, 4), (7, 1, 4)], (1, -1)):
+        with torch.no_grad():
+            assert_like_eager(modules, repeats, sign * torch.rand(shape))

@@ -70,6 +70,15 @@ def test_a_text_classifier(convert, converts):
     assert "cond" not in program.graph_module.code
 
 
+@pytest.mark.parametrize("convert", [to_onnx, to_aoti])
+def test_a_recurrent_layer_is_never_unrolled_for_a_free_length(convert, converts):
+    layer, x = nn.GRU(4, 2).eval(), torch.randn(7, 2, 4)
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        converts(convert, lambda x: layer(x)[0], [InputSpec([None, 2, 4])], [(x,)])
+    if convert is to_onnx:
+        converts(convert, lambda x: layer(x)[0], [InputSpec([7, None, 4])], [(x,)])
+
+
 def settles(x):
     turns = 2**40
     while x.abs().max() > 1:
