@@ -127,6 +127,9 @@ def versions(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> list[in
     return [tensors[index]._version for index in indices]
 
 
+_HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are not simply those in its storage."""
     return bool(
@@ -134,7 +137,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
         or _C._functorch.is_functorch_wrapped_tensor(tensor)
         or _C._functorch.is_legacy_batchedtensor(tensor)
         or torch._is_functional_tensor(tensor)
-        or (hasattr(tensor, "has_names") and tensor.has_names())
+        or (_HAS_NAMED_TENSORS and tensor.has_names())  # type: ignore[attr-defined]
     )
 
 

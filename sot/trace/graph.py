@@ -155,8 +155,11 @@ def build_graph(
 
     for node in nodes:
         kind = "call_method" if isinstance(node.target, str) else "call_function"
-        kwargs = {name: convert(value) for name, value in node.kwargs.items()}
-        made[node] = graph.create_node(kind, node.target, convert(node.args), kwargs)
+        # Arguments that come later are spared fx's slow search for symbolic sizes.
+        made[node] = graph.create_node(kind, node.target)
+        made[node].args = convert(node.args)
+        if node.kwargs:
+            made[node].kwargs = {name: convert(value) for name, value in node.kwargs.items()}
         made[node].meta.update(
             place=node.place, stack=node.stack, modes=node.modes, order=node.order
         )
