@@ -173,6 +173,8 @@ class Executor(ABC):
         handled = handled and not blocks.only_restore_modes(
             self.frames, self._first_handlers, self.trace.graph.modes
         )
+        # Only CPython gives the error the context of an exception that is being handled.
+        handled = handled or any(frame.handled is not None for frame in self.frames)
         if self.trace.effects.needs_graph or handled and self.trace.graph.wrote_outer:
             reason = f"{op.name} can fail, and follows a write to an outer tensor"
             raise Split("failure-after-write", reason)

@@ -191,3 +191,22 @@ def test_torchs_own_functions_are_not_taken_for_patches():
     found = [f for owner in owners for f in vars(owner).values() if inspect.isfunction(f)]
     trace = Trace(History(), True, list)
     assert [f for f in found if operation_of(f) and not is_pristine(trace, f)] == []
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_write_that_fails_in_a_handler_has_its_context(writes_first):
+    def store(x, at):
+        try:
+            raise KeyError("first")
+        except KeyError:
+            if writes_first:
+                x.add_(1)
+            x[at] = x.sum()
+
+    static = to_static(store)
+    with sot.min_graph_size_guard(0), sot.tiering_guard(False):
+        for _ in range(4):
+            static(torch.ones(3), torch.tensor([0, 1]))
+        with pytest.raises(IndexError) as raised:
+            static(torch.ones(3), torch.tensor([0, 7]))
+    assert repr(raised.value.__context__) == "KeyError('first')" and sot.stats().hits
