@@ -103,7 +103,7 @@ class Bindings:
         if nodes := [k.node for k in self._scatters if any(v.buffer in copied for v in k.writes)]:
             refusal = Refusal("moving-input", "it writes chosen elements of an input that moves")
             raise Unreplayable(dict.fromkeys(nodes, refusal))
-        if any(map(_overlaps_itself, views.values())):
+        if any(view.overlaps_itself(but_for_broadcasts=True) for view in views.values()):
             raise Refused("overlapping-input", "an input's elements overlap in memory")
         self.bound = [self._members[buffer][0] for buffer in bound]
         """The position of the first tensor on each buffer that is read in place."""
@@ -206,13 +206,3 @@ def read_inputs(plan: Plan) -> dict[int, list[int]]:
         if view is not None and view.buffer in used:
             members.setdefault(view.buffer, []).append(position)
     return members
-
-
-def _overlaps_itself(view: View) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(view.stride, view.size, strict=True)):
-        if stride and size > 1:
-            if stride < reach:
-                return True
-            reach += stride * (size - 1)
-    return False

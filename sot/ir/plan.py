@@ -47,6 +47,16 @@ class View:
             return self.offset
         return self.offset + 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
+    def overlaps_itself(self, but_for_broadcasts: bool = False) -> bool:
+        """Whether two elements of a fixed view may have one place."""
+        reach = 1
+        for stride, size in sorted(zip(self.stride, self.size, strict=True)):
+            if size > 1 and (stride or not but_for_broadcasts):
+                if stride < reach:
+                    return True
+                reach += stride * (size - 1)
+        return False
+
 
 @dataclass(frozen=True, slots=True)
 class Slot:

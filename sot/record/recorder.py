@@ -74,6 +74,11 @@ def plain_tensors(values: Any) -> list[torch.Tensor]:
     return list(map(transforms.unwrapped, tensors_in(values)))
 
 
+def _can_be_base(output: Output) -> bool:
+    """The gradient of a later write is laid out as the base is, so its elements must lie apart."""
+    return not (output.is_view and output.view.overlaps_itself())
+
+
 class Recorder:
     """`varying` are the inputs, all numbers, that a replay should take anew on each call."""
 
@@ -371,7 +376,7 @@ class Recorder:
                 self.refusals[maker] = Refusal("gradient", "an output is a new leaf of autograd")
             elif has_origin and node not in self.busy and private_torch.forbids_writes(tensor):
                 self._leave_view_eager(node)
-            elif output.input is None and sharers[output.view.buffer] == 1:
+            elif output.input is None and sharers[output.view.buffer] == 1 and _can_be_base(output):
                 (self.differentiable[index],) = edges_of([tensor])
             elif output.is_view and node not in self.busy:
                 self._leave_view_eager(node)

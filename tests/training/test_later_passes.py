@@ -189,3 +189,18 @@ def test_a_write_to_an_output_that_is_a_view_drops_its_hooks(rig):
         view.mul_(2).sum().backward()
         torch.testing.assert_close(w.grad, 2 * w.detach().cos())
     assert sot.stats().replays
+
+
+@pytest.mark.parametrize("spread", [lambda t: t[0].expand(3, 3), lambda t: t.unfold(0, 2, 1)])
+def test_a_write_to_an_output_whose_elements_overlap(rig, spread):
+    def function(w):
+        return spread(w.sin() * 2)
+
+    run = to_static(function, backend=rig.backend)
+    for _ in range(6):
+        w, gradients = torch.randn(3, 3, device=rig.device, requires_grad=True), []
+        for view in run(w), function(w):
+            view[0] = w.sum()
+            gradients += grad(view.square().sum(), w)
+        torch.testing.assert_close(*gradients)
+    assert sot.stats().replays
