@@ -154,6 +154,8 @@ def assert_agrees(lines, seed, turns=9):
             sot.OpcodeExecutorCache().clear()
             assert_close(observe(lines, to_static, seed, turns), want)
     assert not [record for record in sot.stats().records if record.kind == "fault"]
+    if all(result is None for result, *_ in want):
+        return  # A trace is not kept if its pass raises around a hook, so nothing need hit.
     if not sot.stats().hits and turns < 27:  # its state may take longer to settle
         assert_agrees(lines, seed, 27)
     assert sot.stats().hits
