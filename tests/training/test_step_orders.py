@@ -148,8 +148,9 @@ def assert_agrees(lines, seed, turns=9):
     except AssertionError:
         # Only a step that blows up the last bit of its input in eager may blow up fused rounding.
         with pytest.raises(AssertionError, match="not close"):
-            nudged = observe(lines, lambda step: step, seed, turns, 1 + 2**-22)
-            assert_close(nudged, want, rtol=2e-4, atol=2e-5)
+            for nudge in 1 + 2**-22, 1 - 2**-22, 1 + 2**-23:  # One may round alike by chance.
+                nudged = observe(lines, lambda step: step, seed, turns, nudge)
+                assert_close(nudged, want, rtol=2e-4, atol=2e-5)
         with sot.fusion_guard(False):
             sot.OpcodeExecutorCache().clear()
             assert_close(observe(lines, to_static, seed, turns), want)
