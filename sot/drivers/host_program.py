@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -154,8 +154,7 @@ def _out_variant(op: Operator) -> Operator | None:
 def _cast_number(kernel: Kernel, plan: Plan) -> dict[str, Any]:
     """Convert a constant operand once, as the kernel would on every call."""
     arguments = kernel.arguments
-    first = arguments.get("self")
-    number: Any = arguments.get("other")
+    first, number = arguments.get("self"), arguments.get("other")
     if operator_name(kernel.op) not in _ARITHMETIC or type(number) not in (int, float):
         return arguments
     if not isinstance(first, View) or private_torch.arguments(kernel.op)[1].type != "Tensor":
@@ -164,11 +163,4 @@ def _cast_number(kernel: Kernel, plan: Plan) -> dict[str, Any]:
     # Half-precision kernels read the number before it is rounded.
     if dtype not in (torch.float32, torch.float64) or not abs(number or 0) < 2**53:
         return arguments
-    return arguments | {"other": _constant(float(number).hex(), dtype)}
-
-
-@lru_cache(256)
-def _constant(number: str, dtype: torch.dtype) -> torch.Tensor:
-    """As text, the two zeros differ."""
-    with torch.inference_mode(False):
-        return torch.tensor(float.fromhex(number), dtype=torch.float64, device="cpu").to(dtype)
+    return arguments | {"other": torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)}

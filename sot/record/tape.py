@@ -265,13 +265,11 @@ class Tape(private_torch.Interceptor):
             returned = [None if type(value) is int else value for value in returned]
         if not all(value is None or isinstance(value, torch.Tensor) for value in returned):
             raise Refused("host-read", f"{op} returns a Python value")
-        old = {id(None)}
         if kernel.writes:
             targets = tensors_in(facts.written(given))
             if [self._measure(tensor) for tensor in targets] != kernel.writes:
                 raise Refused("metadata-write", f"{op} resizes a tensor")
-            old.update(map(id, targets))
-        kernel.results = [None if id(value) in old else self.adopt(value) for value in returned]
+        kernel.results = [None if value is None else self.adopt(value) for value in returned]
         if facts.name in kernels.RETURN_PARTS and result[-1]:
             self._span_storage(result[-1][0])
         aliases = [
