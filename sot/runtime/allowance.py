@@ -15,7 +15,9 @@ from sot.report import is_library, note
 from sot.runtime.cache import Point, Root
 from sot.runtime.segment import Segment
 
-_FREE_POINTS, _SECONDS_PER_POINT = 8, 1.5
+_FREE_POINTS = 8
+_SECONDS_PER_POINT = 6
+"""Twenty times the 0.3 s that a point can cost, with the retraces and recordings that follow it."""
 _FEWEST_TO_REPAY = 64
 """Tensor operations in a segment."""
 

@@ -39,8 +39,8 @@ def test_a_library_is_traced_bit_by_bit(clock, tmp_path):
     static = to_static(work := work_in(tmp_path / "site-packages"))
     assert traces_after_calls(static, work) == 10 and not sot.stats().hits
     assert "many-breaks" in [record.code for record in sot.stats().records]
-    for traces in 18, 22:
-        clock[0] += 60
+    for seconds, traces in (40, 10), (10, 18), (90, 18), (10, 22):
+        clock[0] += seconds
         assert traces_after_calls(static, work) == traces
 
 
