@@ -379,3 +379,15 @@ with sot.min_graph_size_guard(0):
     assert [step(torch.ones(2) * n) for n in range(3)] == [0, 4, 8] and sot.stats().hits == 2
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
+
+
+def test_a_log_of_floats_costs_one_retrace_in_all():
+    def report(x, log):
+        return x * np.mean(log)
+
+    static, log, x = to_static(report), [0.0] * 12, torch.ones(3)
+    with sot.min_graph_size_guard(0), sot.tiering_guard(False):
+        for index in reversed(range(len(log))):
+            log[index] = index / 8 + 1
+            assert torch.equal(static(x, log), report(x, log))
+    assert (sot.stats().translations, sot.stats().hits) == (2, 10)

@@ -72,9 +72,19 @@ class ArrayArguments:
             parts = [field(trace, var, name) for name in ("start", "stop", "step")]
             return slice(*[self._read(part, depth + 1) for part in parts])
         if kind in SEQUENCES and depth < _DEEPEST:
-            trees = [self._read(item, depth + 1) for item in items_of(trace, var)]
+            items = items_of(trace, var)
+            self._free_floats_together(items)
+            trees = [self._read(item, depth + 1) for item in items]
             return tuple(trees) if issubclass(kind, tuple) else trees
         raise unsupported(f"a NumPy call that gets a {kind_of(var)}")
+
+    def _free_floats_together(self, items: Sequence[Var]) -> None:
+        """In a log of measurements, each would else cost a trace when it first changes."""
+        history = self.trace.history
+        floats = [v for v in items if type(v.value) is float and not (v.known or v.symbolic)]
+        if any(history.varies(var.symbol.path, var.value) for var in floats):
+            for var in floats:
+                history.expect_change(var.symbol.path)
 
     def _settle(self, number: Var) -> bool:
         if not self.trace.settle(number):
