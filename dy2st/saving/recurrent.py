@@ -1,6 +1,7 @@
 """Recurrent layers on a free length. torch finds their shapes by unrolling, which would fix it."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,27 +9,36 @@ import torch
 from torch import Tensor
 
 from sot.ops.calls import RECURRENT
-from sot.private_torch import exporter
+from sot.private_torch import arguments, exporter
+
+_PARAMETERS = [argument.name for argument in arguments(torch.ops.aten.lstm.input)]
+"""All four layers have these."""
+_swapping = threading.RLock()
+"""torch's tables are the process's, and must be restored in the order of their changes."""
 
 
 @contextlib.contextmanager
 def of_any_length() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    with _swapping, contextlib.ExitStack() as stack:
         for name in RECURRENT:
             stack.enter_context(exporter.shaped_by(getattr(torch.ops.aten, name).input, _results))
         yield
 
 
-def call(layer: Any, x: Tensor, *args: Any) -> Any:
+def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Tools that trace the file again would unroll the example's length, and keep it unnoticed.
 
     So the layer gets a length that comes from a tensor, at which they raise instead.
     """
-    dim = int(args[-1])  # `batch_first`, unless the sequences are packed
-    if x.dim() != 3 or type(length := x.shape[dim]) is int:
-        return layer(x, *args)
+    given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    if given.keys() != set(_PARAMETERS) or given["input"].dim() != 3:  # packed sequences
+        return layer(*args, **kwargs)
+    x, *rest = (given[name] for name in _PARAMETERS)
+    dim = int(given["batch_first"])
+    if type(length := x.shape[dim]) is int:
+        return layer(x, *rest)
     steps = torch.arange(length, device=x.device)
-    output, *states = layer(x.index_select(dim, steps.add(1).nonzero()[:, 0]), *args)
+    output, *states = layer(x.index_select(dim, steps.add(1).nonzero()[:, 0]), *rest)
     return output.transpose(0, dim).index_select(0, steps).transpose(0, dim), *states
 
 

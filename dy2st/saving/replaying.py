@@ -114,8 +114,8 @@ def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     ranks.ensure_kept(node, args, kwargs)
     if target in ("contiguous", Tensor.contiguous):  # The method skips itself for the example.
         return torch.ops.aten.contiguous(torch.ops.aten.alias(args[0]), **kwargs)
-    if call_name(node) in RECURRENT and not kwargs:
-        return recurrent.call(target, *args)
+    if call_name(node) in RECURRENT:
+        return recurrent.call(target, *args, **kwargs)
     if target is torch.nn.functional.scaled_dot_product_attention:
         with exporter.guessing():
             return call_node(node, args, kwargs)

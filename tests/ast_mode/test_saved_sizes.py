@@ -1,6 +1,7 @@
 """A saved program works at sizes 1 and 2 wherever eager does, and is not wrong at 0."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -254,3 +255,17 @@ def test_a_recurrent_layer_in_a_branch_and_a_loop(saved, layer):
     for shape, sign in product([(1, 1, 4), (2, 6, 4), (7, 1, 4)], (1, -1)):
         with torch.no_grad():
             assert_like_eager(modules, repeats, sign * torch.rand(shape))
+
+
+def test_threads_that_save_at_once_leave_torch_as_it_was(tmp_path):
+    def save(index):
+        dy2st.save(models[index], path := tmp_path / f"{index}.pt2", [InputSpec([None, 2, 4])])
+        return path
+
+    kernels = dict(torch.ops.aten.gru.input.py_kernels)
+    models, x = [Tagger(nn.GRU(4, 3, layers)).eval() for layers in (1, 2, 3)], torch.randn(6, 2, 4)
+    with ThreadPoolExecutor(len(models)) as pool:
+        paths = list(pool.map(save, range(len(models))))
+    assert kernels.items() <= torch.ops.aten.gru.input.py_kernels.items()
+    for path, model in zip(paths, models, strict=True):
+        torch.testing.assert_close(dy2st.load(path)(x)[0], model(x)[0])

@@ -79,6 +79,17 @@ def test_a_recurrent_layer_is_never_unrolled_for_a_free_length(convert, converts
         converts(convert, lambda x: layer(x)[0], [InputSpec([7, None, 4])], [(x,)])
 
 
+def test_a_recurrent_call_with_keywords_is_not_unrolled_either(converts):
+    weights = list(nn.GRU(4, 2).parameters())
+
+    def run(x):
+        state = x.new_zeros(1, 2, 2)
+        return torch.gru(x, state, weights, True, 1, 0.0, False, False, batch_first=False)[0]
+
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        converts(to_onnx, run, [InputSpec([None, 2, 4])], [(torch.randn(7, 2, 4),)])
+
+
 def settles(x):
     turns = 2**40
     while x.abs().max() > 1:
