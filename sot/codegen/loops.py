@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 
 from sot.ir.plan import Buffer, Kernel, Plan, Slot, View
-from sot.ir.sizes import Size, hint, known, require
+from sot.ir.sizes import Size, known, require
 
 Leaf = Literal["load", "number", "literal", "column"]
 Arithmetic = Literal["add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum"]
@@ -97,14 +97,6 @@ class Access(NamedTuple):
                 return count * stride
             count //= size
         return 0
-
-    def overlaps_itself(self) -> bool:
-        reach = 0
-        for size, stride in sorted(self.dims, key=lambda dim: hint(dim[1])):
-            if require(stride <= reach):
-                return True
-            reach += (size - 1) * stride
-        return False
 
 
 def coalesced(dims: Iterable[tuple[Size, Size]]) -> tuple[tuple[Size, Size], ...]:

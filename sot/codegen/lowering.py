@@ -10,7 +10,7 @@ from sot.codegen.composites import Piece
 from sot.codegen.loops import Access, Loop, Memory, Unfusable
 from sot.codegen.pointwise import Arguments
 from sot.ir.plan import Kernel, Slot, View
-from sot.ir.sizes import exceeds, hint, require
+from sot.ir.sizes import exceeds, hint, may_overlap, require
 from sot.ops import operator_name
 
 _FEW_ELEMENTS = 256
@@ -125,7 +125,7 @@ def _loops(memory: Memory, name: str, given: Arguments, targets: list[View | Non
     elif len(targets) == 1 and targets[0] is not None:
         loops = pointwise.RULES[name](name, memory, given, targets[0])
         stored = [loop.operands[store.operand] for loop in loops for store in loop.body.stores]
-        if any(access.overlaps_itself() for access in stored):
+        if any(may_overlap(access.dims) for access in stored):
             raise Unfusable
     else:
         raise Unfusable

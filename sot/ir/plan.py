@@ -14,7 +14,7 @@ import torch
 
 from sot import private_torch
 from sot.ir.expressions import Expr
-from sot.ir.sizes import Example, Size, hint, is_empty
+from sot.ir.sizes import Example, Size, hint, is_empty, may_overlap
 from sot.ops import operator_name
 from sot.ops.calls import operations_in
 from sot.private_torch import Operator
@@ -48,14 +48,8 @@ class View:
         return self.offset + 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
     def overlaps_itself(self, but_for_broadcasts: bool = False) -> bool:
-        """Whether two elements of a fixed view may have one place."""
-        reach = 1
-        for stride, size in sorted(zip(self.stride, self.size, strict=True)):
-            if size > 1 and (stride or not but_for_broadcasts):
-                if stride < reach:
-                    return True
-                reach += stride * (size - 1)
-        return False
+        dims = zip(self.size, self.stride, strict=True)
+        return may_overlap((n, step) for n, step in dims if not (but_for_broadcasts and step == 0))
 
 
 @dataclass(frozen=True, slots=True)

@@ -108,6 +108,17 @@ def dense_count(sizes: Sequence[Size], strides: Sequence[Size]) -> Size | None:
     return count
 
 
+def may_overlap(dims: Iterable[tuple[Size, Size]]) -> bool:
+    """Whether two elements of these sizes and strides may have one place."""
+    reach: Size = 0
+    for size, stride in sorted(dims, key=lambda dim: hint(dim[1])):
+        if not known(size <= 1):
+            if require(stride <= reach):
+                return True
+            reach += (size - 1) * stride
+    return False
+
+
 def pinned(size: Any) -> Any:
     """The exact value, for unrolling or for a kernel with no rule. The plan holds for no other."""
     if type(size) is not Expr:
