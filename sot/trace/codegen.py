@@ -136,8 +136,7 @@ class _SegmentWriter:
         inputs = graph_inputs(nodes)
         outputs: list[Symbol] = [node for node in nodes if node in self.named]
         if nodes or recording.graph.expectations:
-            call = f"{_GRAPH}({', '.join(self.names[s] for s in inputs)})" if nodes else "pass"
-            self._graph(call, outputs, _readouts(stages[JOURNAL]))
+            self._graph(nodes, inputs, outputs, _readouts(stages[JOURNAL]))
         cancelled = recording.graph.early_effects.difference(recording.effects)
         for entry in stages[JOURNAL]:
             if entry in self.names or entry in cancelled and not self.uses[entry]:
@@ -226,7 +225,10 @@ class _SegmentWriter:
         self.depths[symbol] = depth
         return True
 
-    def _graph(self, call: str, outputs: list[Symbol], readouts: list[Symbol]) -> None:
+    def _graph(
+        self, nodes: list[Node], inputs: list[Symbol], outputs: list[Symbol], readouts: list[Symbol]
+    ) -> None:
+        call = f"{_GRAPH}({', '.join(self.names[symbol] for symbol in inputs)})"
         generators = self.recording.graph.generators
         targets = "".join(f"{self._name(output)}, " for output in outputs)
         saved, early = "()", sorted(self.recording.graph.early_effects, key=attrgetter("order"))
@@ -239,7 +241,7 @@ class _SegmentWriter:
             wrote = f"before != version({self._render(first)})"
         self.text += [
             "    try:",
-            f"        {targets}= {call}" if outputs else f"        {call}",
+            *[f"        {targets}= {call}" if outputs else f"        {call}"] * bool(nodes),
             *[
                 f"        if {'not ' * holds}{self.names[tensor]}: raise Unexpected({UNEXPECTED!r})"
                 for tensor, holds in self.recording.graph.expectations
