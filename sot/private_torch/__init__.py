@@ -174,12 +174,17 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def has_saved_tensors(node: Any) -> bool:
-    """Whether a pass that does not retain the graph would make this autograd node unusable."""
+def saved_by(node: Any) -> list[Any]:
+    """What an autograd node holds for its backward, as it was packed."""
     fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     saved = [item for field in fields for item in (field if type(field) is tuple else [field])]
+    return [item.data for item in saved if item.data is not None]
+
+
+def has_saved_tensors(node: Any) -> bool:
+    """Whether a pass that does not retain the graph would make this autograd node unusable."""
     # A write through a view hides its own node inside this one.
-    return type(node).__name__ == "CopySlices" or any(item.data is not None for item in saved)
+    return type(node).__name__ == "CopySlices" or bool(saved_by(node))
 
 
 def sequence_number(node: Any) -> int:

@@ -164,6 +164,20 @@ def test_a_second_pass_raises_for_what_only_an_inner_leaf_needs(rig):
     assert sot.stats().replays
 
 
+@pytest.mark.parametrize(("freed", "cause"), [(0, "inplace"), (1, "second time")])
+def test_a_pass_with_two_faults_names_the_one_that_eager_meets_first(rig, freed, cause):
+    def function(w):
+        return w.exp(), w.tanh()
+
+    for run in (function, *[to_static(function, backend=rig.backend)] * 5):
+        outputs = run(torch.ones(3, device=rig.device, requires_grad=True))
+        outputs[freed].sum().backward()
+        outputs[1 - freed].mul_(2)
+        with pytest.raises(RuntimeError, match=cause):
+            sum(outputs).sum().backward()
+    assert sot.stats().replays
+
+
 def test_two_leaves_get_gradients_with_memory_of_their_own(rig):
     def function(a, b):
         return torch.cat([a + b.view(2, 2), a.detach()]).sin().sum()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap, takewhile
 from typing import Any
 
 import torch
@@ -81,13 +82,24 @@ class PairCall:
         A pass without targets also runs the nodes that lead only to leaves made inside the graph.
         """
         task = private_torch.current_backward()
-        for other, starts, ends in self.freed:
-            if other != task:
-                twice = routes.nodes_between(starts, ends) & routes.nodes_between(roots, targets)
-                if any(map(private_torch.has_saved_tensors, twice)):
-                    raise RuntimeError(_FREED)
+        earlier = [(starts, ends) for other, starts, ends in self.freed if other != task]
+        if earlier:
+            freed = set().union(*starmap(routes.nodes_between, earlier))
+            self._meet_faults(routes.nodes_between(roots, targets), freed)
         if not private_torch.backward_keeps_graph():
             self.freed.append((task, roots, targets))
+
+    def _meet_faults(self, nodes: set[Any], freed: set[Any]) -> None:
+        """Raise for a freed node, or for a changed tensor that eager's order would meet before."""
+        broken = set(filter(private_torch.has_saved_tensors, nodes & freed))
+        if not broken:
+            return
+        ordered = sorted(nodes, key=private_torch.sequence_number, reverse=True)
+        for node in takewhile(lambda node: node not in broken, ordered):
+            for saved in private_torch.saved_by(node):
+                if isinstance(saved, Saved):
+                    self._ensure_intact(self.kept, saved)
+        raise RuntimeError(_FREED)
 
     def operands(self) -> Sequence[Tensor]:
         """`kept`, but on its earlier memory where `.data` has been assigned since the forward."""
@@ -164,6 +176,11 @@ class PairCall:
         self, kept: tuple[Tensor, ...], operands: Sequence[Tensor], pulled: set[Saved], saved: Saved
     ) -> Tensor:
         """Unpack with eager's checks."""
+        self._ensure_intact(kept, saved)
+        pulled.add(saved)
+        return saved.within(operands[saved.index].detach())
+
+    def _ensure_intact(self, kept: tuple[Tensor, ...], saved: Saved) -> None:
         if not kept:
             raise RuntimeError(_FREED)
         if saved.is_watched:
@@ -174,8 +191,6 @@ class PairCall:
                     f"A tensor of shape {shape} that the backward pass needs has "
                     f"been modified by an inplace operation: it went from version {then} to {now}."
                 )
-        pulled.add(saved)
-        return saved.within(operands[saved.index].detach())
 
 
 @dataclass(slots=True)
