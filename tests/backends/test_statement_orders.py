@@ -13,7 +13,7 @@ from dy2st import to_static
 from sot.ir.modes import ambient
 
 SEEDS = seeds("REPLAY_FUZZ_PROGRAMS", 30)
-TABLE = torch.arange(3.0)
+TABLE, WEIGHT = torch.arange(3.0), torch.ones(4, requires_grad=True)
 STATEMENTS = """\
 x = a
 x = a.t()
@@ -166,6 +166,36 @@ def test_an_unforeseen_failure_leaves_a_closed_block_closed():
             program(a, z[:4], z[1:])
         assert torch.is_grad_enabled()
     assert a.tolist() == [4, 4, 4, 4] and sot.stats().hits
+
+
+def _inference_ones():
+    with torch.inference_mode():
+        return torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("last", "refused"),
+    [
+        (lambda b, c: torch.mul(b, 2, out=c), lambda z: (z[:4], z[1:])),
+        (lambda b, c: c.add_(b), lambda z: (z[:4], z[1:])),
+        (lambda b, c: c.add_(1), lambda z: (z[:4], _inference_ones())),
+        (lambda b, c: c * WEIGHT, lambda z: (z[:4], _inference_ones())),
+    ],
+)
+def test_an_unforeseen_failure_keeps_an_earlier_store_of_a_result(last, refused):
+    @to_static(backend="hostgraph")
+    def program(a, kept, b, c):
+        a.add_(1)
+        kept["result"] = a * 2
+        return last(b, c)
+
+    a, kept = torch.zeros(1), {"result": None}
+    for _ in range(5):
+        program(a, kept, torch.ones(4), torch.ones(4))
+    assert sot.stats().replays
+    with pytest.raises(RuntimeError, match="memory location|[Ii]nference"):
+        program(a, kept, *refused(torch.zeros(5)))
+    assert (a.item(), kept["result"].item()) == (6, 12)
 
 
 def test_an_interrupt_closes_a_block_that_an_earlier_segment_opened():

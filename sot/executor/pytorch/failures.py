@@ -47,6 +47,8 @@ def may_be_refused(trace: Trace, tensors: list[Var], written: list[Var]) -> bool
     outer = [var for var in tensors if var.contents.outer]
     targets = [var for var in written if var.contents.outer]
     is_recorded = torch.is_grad_enabled() and any(var.value.requires_grad for var in tensors)
+    if not (targets or is_recorded):
+        return False
     # Autograd also refuses to record a write to several kinds of view.
     if targets and is_recorded or any(var.contents.base is None for var in outer):
         return True

@@ -87,7 +87,7 @@ def apply(
     may_fail = (writes_outer or graph.wrote_outer) and fails()
     # The first write is either rejected or done, unless it can fail half-way.
     is_lasting = graph.wrote_outer or writes_outer and (may_fail or len(written) != 1)
-    if is_lasting and not (may_fail or op.total or sharded) and handlers.runs_users_code(ex.frames):
+    if is_lasting and not (may_fail or op.total or sharded) and _refusal_shows(ex, writes_outer):
         may_fail = failures.may_be_refused(trace, operands.tensors, written)
     targets = undoing.targets(trace, op, kwargs, operands.tensors, written) if writes_outer else []
     if may_fail:
@@ -132,6 +132,15 @@ def apply(
     if "requires_grad" in (op.stem, *kwargs) and type(result) in TENSORS and result.requires_grad:
         graph.differentiable += [] if _is_wrapped(found) else [found]
     return found
+
+
+def _refusal_shows(ex: Executor, writes_outer: bool) -> bool:
+    """Whether a failure here would skip a handler, or lose a Python write of a graph's result.
+
+    Guarding each write of torch's own code to its state would tax every optimizer step.
+    """
+    is_torchs_own = writes_outer and ex.frames[-1].is_torch
+    return ex.trace.effects.needs_graph and not is_torchs_own or handlers.runs_users_code(ex.frames)
 
 
 def _read_value(ex: Executor, op: TensorOperation, args: Sequence[Var]) -> Var:
