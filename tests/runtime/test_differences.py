@@ -7,6 +7,7 @@ import warnings
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -172,6 +173,29 @@ def test_assumed_conditions():
     with torch.profiler.profile() as profile:
         wrapped(torch.ones(2), torch.tensor(False))
     assert [event.name for event in profile.events()].count("aten::sin") == 2
+
+
+def test_a_refused_update():
+    def has_gradient_after_a_refusal(wrap):
+        weight = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.Adam([weight])
+
+        @wrap
+        def step():
+            weight.sin().sum().backward()
+            optimizer.step()
+
+        for _ in range(4):
+            step()
+            weight.grad = None
+        with torch.inference_mode():
+            optimizer.state[weight]["exp_avg"] = torch.zeros(2)
+        with pytest.raises(RuntimeError, match="inference tensor"):
+            step()
+        return weight.grad is not None
+
+    assert has_gradient_after_a_refusal(lambda step: step)
+    assert not has_gradient_after_a_refusal(to_static(backend="eager"))
 
 
 def test_masks():
